@@ -1,0 +1,1 @@
+"""Integer arrays in, integer arrays out."""

@@ -1,0 +1,51 @@
+"""Loops that run interpreted while the work is small, and compiled by Numba once that pays.
+
+Loading Numba costs a process more than the whole conversion of an ordinary model, so it waits until
+the interpreter has been given about as much work as it could do in that time.
+"""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+Result = TypeVar("Result")
+
+STEPS_WORTH_LOADING = 600_000
+"""A step is about a microsecond of interpreted work."""
+STEPS_WORTH_COMPILED = 20_000
+
+_interpreted_steps = 0
+
+
+def worth_compiling(steps: int) -> bool:
+    """Whether this much work should run compiled; if not, it is counted as interpreted."""
+    global _interpreted_steps
+    if steps >= STEPS_WORTH_COMPILED:
+        _interpreted_steps = STEPS_WORTH_LOADING
+    _interpreted_steps += steps
+    return _interpreted_steps >= STEPS_WORTH_LOADING
+
+
+class Loop(Generic[Result]):
+    """A function over flat arrays and integers that means the same in Python and in Numba."""
+
+    def __init__(self, function: Callable[..., Result], *helpers: Callable[..., Any]) -> None:
+        self._function = function
+        self._helpers = helpers
+
+    @cached_property
+    def compiled(self) -> Callable[..., Result]:
+        import numba
+
+        for helper in self._helpers:
+            numba.extending.register_jitable(helper)
+        compiled: Callable[..., Result] = numba.njit(cache=True, nogil=True)(self._function)
+        return compiled
+
+    def run(self, steps: int, *arguments: Any) -> Result:
+        if worth_compiling(steps):
+            return self.compiled(*arguments)
+        # A memoryview yields Python integers, which are faster than NumPy's and do not wrap.
+        return self._function(*(a.data if isinstance(a, np.ndarray) else a for a in arguments))

@@ -1,0 +1,37 @@
+"""The conversion options, defined once for the commands, Python, job records and reports."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+Order = Literal["keep", "bfs", "dfs"]
+Device = Literal["auto", "cpu", "cuda"]
+
+Size = Annotated[int, Field(ge=0, lt=2**63)]
+Tolerance = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+
+class Options(BaseModel):
+    """How to convert a model. The descriptions are the commands' help texts."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    verify: bool = Field(default=True, description="Compare the result with the original in onnxruntime.")
+    verify_inputs: str | None = Field(default=None, description="An .npz file of inputs to verify with.")
+    require_verified: bool = Field(default=False, description="Fail a model that cannot be verified.")
+    rtol: Tolerance | None = Field(default=None, description="Relative tolerance of the verification.")
+    atol: Tolerance | None = Field(default=None, description="Absolute tolerance of the verification.")
+    input_shapes: dict[str, tuple[Size, ...]] = Field(default={}, description="Pin an input's shape.")
+    dims: dict[str, Size] = Field(default={}, description="Pin a named dimension.")
+    opset: int | None = Field(default=None, ge=1, description="Convert to this version of the operator set.")
+    fp16: bool = Field(default=False, description="Compute in float16; inputs and outputs keep their types.")
+    outputs: tuple[str, ...] = Field(default=(), description="Keep only what these values need.")
+    freeze_initializers: bool = Field(
+        default=False, description="Treat weights that are also listed as inputs as constants."
+    )
+    order: Order = Field(default="keep", description="The order in which nodes are written.")
+    skip: tuple[str, ...] = Field(default=(), description="Leave this pass out.")
+    only: tuple[str, ...] = Field(default=(), description="Run no passes but this one.")
+    enable: tuple[str, ...] = Field(default=(), description="Also run this opt-in pass.")
+    external_data: bool = Field(default=False, description="Write the weights to a side file.")
+    explain: bool = Field(default=False, description="Say what each rewrite did and why.")

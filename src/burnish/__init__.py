@@ -1,0 +1,1 @@
+"""A bulk ONNX optimizer."""
