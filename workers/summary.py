@@ -1,0 +1,119 @@
+"""The summary that is stored when a batch ends, as `_batches/ID/summary.json`."""
+
+from collections import Counter
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Literal, Self
+
+from pydantic import BaseModel, ConfigDict
+
+from burnish.pipeline.options import Options
+from burnish.pipeline.report import Report
+from burnish.pipeline.version import VERSION
+
+MOST_REPORTS = 10_000
+"""How many reports a summary repeats. Every job has its figures, and its report beside its result."""
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+class Figures(_Record):
+    """A report in one table row."""
+
+    nodes_before: int
+    nodes_after: int
+    bytes_before: int
+    bytes_after: int
+    verified: bool
+    reason: str | None = None
+    """Why it is unverified."""
+    device: str
+    seconds: float
+
+    @classmethod
+    def of(cls, report: Report) -> Self:
+        return cls(
+            nodes_before=report.source.nodes,
+            nodes_after=report.result.nodes,
+            bytes_before=report.source.bytes,
+            bytes_after=report.result.bytes,
+            verified=report.verification.status == "verified",
+            reason=report.verification.reason,
+            device=report.sort.device,
+            seconds=round(sum(report.seconds.values()), 4),
+        )
+
+
+class Entry(_Record):
+    """How one job ended."""
+
+    name: str
+    """The result's path under the destination."""
+    source: str
+    state: Literal["done", "failed", "cancelled"]
+    skipped: bool = False
+    """Done without work: the stored result was up to date."""
+    attempts: int = 0
+    cause: str | None = None
+    """Why it failed; may run over several lines."""
+    figures: Figures | None = None
+    """Present when it is done."""
+    report: Report | None = None
+    """Without its explanation, for at most MOST_REPORTS jobs, the unverified ones first."""
+
+
+class Totals(_Record):
+    """Counts of jobs, and sums over those that are done. Skipped jobs count as done too."""
+
+    total: int
+    done: int
+    failed: int
+    cancelled: int
+    skipped: int
+    verified: int
+    unverified: int
+    nodes_before: int
+    nodes_after: int
+    bytes_before: int
+    bytes_after: int
+    seconds: float
+
+    @classmethod
+    def of(cls, entries: Sequence[Entry]) -> Self:
+        states = Counter(entry.state for entry in entries)
+        figures = [entry.figures for entry in entries if entry.figures]
+        verified = sum(row.verified for row in figures)
+        return cls(
+            total=len(entries),
+            done=states["done"],
+            failed=states["failed"],
+            cancelled=states["cancelled"],
+            skipped=sum(entry.skipped for entry in entries),
+            verified=verified,
+            unverified=len(figures) - verified,
+            nodes_before=sum(row.nodes_before for row in figures),
+            nodes_after=sum(row.nodes_after for row in figures),
+            bytes_before=sum(row.bytes_before for row in figures),
+            bytes_after=sum(row.bytes_after for row in figures),
+            seconds=round(sum(row.seconds for row in figures), 4),
+        )
+
+
+class Summary(_Record):
+    """A batch and the outcome of each of its jobs."""
+
+    format: Literal[1] = 1
+    version: str = VERSION
+    batch: str
+    kind: Literal["convert", "sort"]
+    destination: str
+    options: Options
+    created: datetime
+    ended: datetime
+    never_queued: int = 0
+    """Sources that are missing from `jobs` because the submission stopped half way."""
+    totals: Totals
+    jobs: tuple[Entry, ...]
+    """In the order of their names."""
