@@ -1,0 +1,137 @@
+"""The flags that several commands share."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, TypeVar
+
+import typer
+from pydantic import ValidationError
+
+from burnish.pipeline.errors import OptionError
+from burnish.pipeline.options import Device, Options, Order
+
+Pinned = TypeVar("Pinned")
+
+
+def flag(names: str, help: str, **settings: Any) -> Any:
+    """An option that its variable can set too: BURNISH_LOCAL_ROOT for `--local-root`."""
+    variable = "BURNISH_" + names.partition("/")[0].removeprefix("--").replace("-", "_").upper()
+    return typer.Option(names, help=help, envvar=variable, show_envvar=False, **settings)
+
+
+def _conversion(field: str, names: str, metavar: str | None = None) -> Any:
+    return flag(names, Options.model_fields[field].description or "", metavar=metavar)
+
+
+JsonFlag = Annotated[bool, flag("--json", "Print one JSON object on standard output.")]
+DeviceFlag = Annotated[Device, flag("--device", "Where graphs are sorted.")]
+OrderFlag = Annotated[Order, _conversion("order", "--order")]
+
+
+def _options_from_flags(
+    *,
+    verify: Annotated[bool, _conversion("verify", "--verify/--no-verify")] = True,
+    verify_inputs: Annotated[str | None, _conversion("verify_inputs", "--verify-inputs", "FILE")] = None,
+    require_verified: Annotated[bool, _conversion("require_verified", "--require-verified")] = False,
+    rtol: Annotated[float | None, _conversion("rtol", "--rtol", "X")] = None,
+    atol: Annotated[float | None, _conversion("atol", "--atol", "X")] = None,
+    input_shapes: Annotated[
+        list[str] | None, _conversion("input_shapes", "--input-shape", "NAME:1,3,8")
+    ] = None,
+    dims: Annotated[list[str] | None, _conversion("dims", "--dim", "NAME=N")] = None,
+    opset: Annotated[int | None, _conversion("opset", "--opset", "N")] = None,
+    fp16: Annotated[bool, _conversion("fp16", "--fp16")] = False,
+    outputs: Annotated[list[str] | None, _conversion("outputs", "--outputs", "A,B")] = None,
+    freeze_initializers: Annotated[bool, _conversion("freeze_initializers", "--freeze-initializers")] = False,
+    order: OrderFlag = "keep",
+    skip: Annotated[list[str] | None, _conversion("skip", "--skip", "PASS")] = None,
+    only: Annotated[list[str] | None, _conversion("only", "--only", "PASS")] = None,
+    enable: Annotated[list[str] | None, _conversion("enable", "--enable", "PASS")] = None,
+    external_data: Annotated[bool, _conversion("external_data", "--external-data")] = False,
+    explain: Annotated[bool, _conversion("explain", "--explain")] = False,
+) -> Options:
+    if not verify and (require_verified or verify_inputs):
+        other = "--require-verified" if require_verified else "--verify-inputs"
+        raise OptionError(f"--no-verify contradicts {other}")
+    try:
+        options = Options(
+            verify=verify,
+            verify_inputs=verify_inputs,
+            require_verified=require_verified,
+            rtol=rtol,
+            atol=atol,
+            input_shapes=_pins("--input-shape", [_input_shape(text) for text in input_shapes or ()]),
+            dims=_pins("--dim", [_dim(text) for text in _items("--dim", dims)]),
+            opset=opset,
+            fp16=fp16,
+            outputs=_items("--outputs", outputs),
+            freeze_initializers=freeze_initializers,
+            order=order,
+            skip=_items("--skip", skip),
+            only=_items("--only", only),
+            enable=_items("--enable", enable),
+            external_data=external_data,
+            explain=explain,
+        )
+    except ValidationError as error:
+        problem = error.errors()[0]
+        name = str(problem["loc"][0]).replace("_", "-").removesuffix("s") if problem["loc"] else "options"
+        raise OptionError(f"--{name} {problem['input']}: {problem['msg']}") from error
+    if options.skip or options.only or options.enable:
+        from burnish.pipeline.passes.catalog import select_passes
+
+        select_passes(options)
+    return options
+
+
+def with_conversion_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command all the conversion flags, which reach it as its parameter `options: Options`."""
+    conversion = inspect.signature(_options_from_flags).parameters
+    own = inspect.signature(command, eval_str=True).parameters
+    parameters = [own[name] for name in own if name != "options"] + list(conversion.values())
+
+    @functools.wraps(command)
+    def with_flags(**given: Any) -> None:
+        options = _options_from_flags(**{name: given.pop(name) for name in conversion})
+        command(options=options, **given)
+
+    with_flags.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    with_flags.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return with_flags
+
+
+def _items(flag_name: str, values: Sequence[str] | None) -> tuple[str, ...]:
+    """The items of a flag that may be repeated or given a list with commas, each once."""
+    items = [item.strip() for value in values or () for item in value.split(",") if item.strip()]
+    if values and not items:
+        raise OptionError(f"{flag_name} is empty")
+    return tuple(dict.fromkeys(items))
+
+
+def _input_shape(text: str) -> tuple[str, tuple[int, ...]]:
+    # The last colon, since TensorFlow's inputs have names like "input:0".
+    name, _, shape = text.rpartition(":")
+    shape = shape.strip(" []()")
+    sizes = [size.strip() for size in shape.removesuffix(",").split(",")] if shape else []
+    if not name or not all(size.isdecimal() for size in sizes):
+        raise OptionError(
+            f"--input-shape {text}: expected a name and whole sizes, as in image:1,3,224,224 "
+            "(to pin only some sizes, use --dim)"
+        )
+    return name, tuple(int(size) for size in sizes)
+
+
+def _dim(text: str) -> tuple[str, int]:
+    name, _, size = (part.strip() for part in text.rpartition("="))
+    if not name or not size.isdecimal():
+        raise OptionError(f"--dim {text}: expected a name and a whole size, as in batch=1")
+    return name, int(size)
+
+
+def _pins(flag_name: str, pairs: Sequence[tuple[str, Pinned]]) -> dict[str, Pinned]:
+    pins: dict[str, Pinned] = {}
+    for name, value in pairs:
+        if pins.setdefault(name, value) != value:
+            raise OptionError(f"{flag_name} gives {name} two different values")
+    return pins

@@ -1,0 +1,76 @@
+"""The `burnish` command: its subcommands and exit statuses.
+
+Commands import what is slow to load (onnx, Numba, Celery) when they run, so that none pays for another's.
+"""
+
+import os
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperGroup
+
+from burnish.cli import converting, inspecting, terminal
+from burnish.pipeline.errors import BurnishError, OptionError
+from burnish.pipeline.version import VERSION
+
+FAILED = 1
+WRONG_USAGE = 2
+
+
+class _Commands(TyperGroup):
+    """Answers the failures that users can mend with a message. Typer itself turns Ctrl-C into 130."""
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BurnishError as error:
+            terminal.error(str(error))
+            raise typer.Exit(WRONG_USAGE if isinstance(error, OptionError) else FAILED) from error
+        except BrokenPipeError:
+            raise  # As in `burnish passes | head`: Typer ends quietly.
+        except OSError as error:
+            terminal.error(_describe(error))
+            raise typer.Exit(FAILED) from error
+
+
+def _describe(error: OSError) -> str:
+    # A failed rename holds the temporary file first, and the file that the user named second.
+    path = error.filename2 or error.filename
+    cause = error.strerror or str(error)
+    return f"{os.fsdecode(path)}: {cause}" if isinstance(path, str | bytes | os.PathLike) else cause
+
+
+app = typer.Typer(
+    cls=_Commands,
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"burnish {VERSION}")
+        raise typer.Exit
+
+
+@app.callback()
+def burnish(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the release.")
+    ] = False,
+) -> None:
+    """Make ONNX models smaller, one at a time or in bulk, and check each result against its original."""
+
+
+# `--help` lists the commands in this order; the fleet's come first.
+app.command()(converting.optimize)
+app.command()(converting.sort)
+app.command()(inspecting.inspect)
+app.command()(inspecting.passes)
+
+
+def main() -> None:
+    app(prog_name="burnish")
