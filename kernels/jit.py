@@ -6,6 +6,7 @@ the interpreter has been given about as much work as it could do in that time.
 
 from collections.abc import Callable
 from functools import cached_property
+from importlib import import_module
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -28,6 +29,15 @@ def worth_compiling(steps: int) -> bool:
     return _interpreted_steps >= STEPS_WORTH_LOADING
 
 
+def prefetch(array: Any, index: int) -> None:
+    """In compiled code, start to load `array[index]` into the cache. Any index is safe."""
+
+
+def unsigned(index: int) -> int:
+    """In compiled code, spare an index below 2**32 the test for counting from the end."""
+    return index
+
+
 class Loop(Generic[Result]):
     """A function over flat arrays and integers that means the same in Python and in Numba."""
 
@@ -39,13 +49,18 @@ class Loop(Generic[Result]):
     def compiled(self) -> Callable[..., Result]:
         import numba
 
+        import_module("burnish.kernels.intrinsics")
         for helper in self._helpers:
             numba.extending.register_jitable(helper)
         compiled: Callable[..., Result] = numba.njit(cache=True, nogil=True)(self._function)
         return compiled
 
-    def run(self, steps: int, *arguments: Any) -> Result:
-        if worth_compiling(steps):
-            return self.compiled(*arguments)
+    def interpreted(self, *arguments: Any) -> Result:
         # A memoryview yields Python integers, which are faster than NumPy's and do not wrap.
-        return self._function(*(a.data if isinstance(a, np.ndarray) else a for a in arguments))
+        return self._function(*[a.data if isinstance(a, np.ndarray) else a for a in arguments])
+
+    def version(self, compiled: bool) -> Callable[..., Result]:
+        return self.compiled if compiled else self.interpreted
+
+    def run(self, steps: int, *arguments: Any) -> Result:
+        return self.version(worth_compiling(steps))(*arguments)

@@ -1,0 +1,176 @@
+"""The level sort and reachability on the CPU.
+
+Both are one traversal: a node joins the next level when the last edge that it waits for arrives. In a
+sort it waits for all of its edges, and in a search for any one.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from burnish.kernels.adjacency import AHEAD, Adjacency, adjacency, is_worth_compiling, occurrences
+from burnish.kernels.edges import Edges, Ids
+from burnish.kernels.jit import Loop, prefetch, unsigned, worth_compiling
+
+UNREACHED = -1
+_WIDE = 32
+"""From this many nodes on, a level has enough independent cache misses to overlap them."""
+_BATCH = 4096
+"""Edges gathered at a time: few enough to stay in the first-level cache."""
+
+
+class Traversal(NamedTuple):
+    """A traversal between two levels. A GPU can hand one over for the CPU to finish."""
+
+    graph: Adjacency
+    waiting: Ids
+    """How many more edges must arrive at each node."""
+    levels: Ids
+    frontier: Ids
+    level: int
+    """The level of the nodes in `frontier`, which `levels` does not hold yet."""
+
+
+def sort_levels(edges: Edges) -> Ids:
+    """Each node's level, or UNREACHED for one that is on or behind a cycle."""
+    compiled = is_worth_compiling(edges)
+    waiting = occurrences(edges.dst, edges.num_nodes, compiled)
+    return _traverse(edges, waiting, compiled)
+
+
+def search_levels(edges: Edges, starts: Ids) -> Ids:
+    """Each node's distance from the nearest start, or UNREACHED."""
+    waiting = np.ones(edges.num_nodes, np.int32)
+    waiting[starts] = 0
+    return _traverse(edges, waiting, is_worth_compiling(edges))
+
+
+def _traverse(edges: Edges, waiting: Ids, compiled: bool) -> Ids:
+    levels = np.full(edges.num_nodes, UNREACHED, np.int32)
+    frontier = (waiting == 0).nonzero()[0].astype(np.int32)
+    return finish(Traversal(adjacency(edges, compiled), waiting, levels, frontier, 0), compiled)
+
+
+def finish(traversal: Traversal, compiled: bool) -> Ids:
+    graph, waiting, levels, frontier, level = traversal
+    # One spare slot, since a wide level stores a node before it knows whether to keep it.
+    queue = np.empty(len(levels) + 1, np.int32)
+    queue[: len(frontier)] = frontier
+    if compiled:
+        batch = np.empty(_BATCH, np.int32)
+        _ADVANCE.compiled(*graph, waiting, levels, queue, len(frontier), level, batch)
+    else:
+        _ADVANCE_WHILE_NARROW.interpreted(*graph, waiting, levels, queue, 0, len(frontier), level, len(queue))
+    return levels
+
+
+def order_by_level(levels: Ids) -> Ids:
+    """Node ids by (level, id)."""
+    if not worth_compiling(len(levels) // 20):
+        return levels.argsort(kind="stable").astype(np.int32)
+    order = np.empty_like(levels)
+    _ORDER.compiled(levels, np.zeros(int(levels.max(initial=0)) + 1, np.int32), order)
+    return order
+
+
+def _advance(
+    offsets: Ids, successors: Ids, waiting: Ids, levels: Ids, queue: Ids, tail: int, level: int, batch: Ids
+) -> None:
+    head = 0
+    while head < tail:
+        if tail - head < _WIDE:
+            head, tail, level = _advance_while_narrow(
+                offsets, successors, waiting, levels, queue, head, tail, level, _WIDE
+            )
+        else:
+            end = _advance_wide(offsets, successors, waiting, levels, queue, head, tail, level, batch)
+            head, tail, level = tail, end, level + 1
+
+
+def _advance_while_narrow(
+    offsets: Ids,
+    successors: Ids,
+    waiting: Ids,
+    levels: Ids,
+    queue: Ids,
+    head: int,
+    tail: int,
+    level: int,
+    wide: int,
+) -> tuple[int, int, int]:
+    while 0 < tail - head < wide:
+        level_end = tail
+        while head < level_end:
+            node = queue[head]
+            head += 1
+            levels[node] = level
+            for edge in range(offsets[node], offsets[node + 1]):
+                successor = successors[edge]
+                waiting[successor] -= 1
+                if waiting[successor] == 0:
+                    queue[tail] = successor
+                    tail += 1
+        level += 1
+    return head, tail, level
+
+
+def _advance_wide(
+    offsets: Ids,
+    successors: Ids,
+    waiting: Ids,
+    levels: Ids,
+    queue: Ids,
+    head: int,
+    tail: int,
+    level: int,
+    batch: Ids,
+) -> int:
+    """One level, its edges gathered into batches so that their ends can be fetched ahead."""
+    last = tail - 1
+    size = 0
+    for position in range(head, last + 1):
+        upcoming = queue[unsigned(min(position + 2 * AHEAD, last))]
+        prefetch(offsets, upcoming)
+        prefetch(levels, upcoming)
+        prefetch(successors, offsets[unsigned(queue[unsigned(min(position + AHEAD, last))])])
+        node = unsigned(queue[unsigned(position)])
+        levels[node] = level
+        for edge in range(offsets[node], offsets[node + 1]):
+            batch[unsigned(size)] = successors[unsigned(edge)]
+            size += 1
+            if size == _BATCH:
+                tail = _arrive(batch, size, waiting, queue, tail)
+                size = 0
+    return _arrive(batch, size, waiting, queue, tail)
+
+
+def _arrive(batch: Ids, size: int, waiting: Ids, queue: Ids, tail: int) -> int:
+    for position in range(size):
+        prefetch(waiting, batch[unsigned(min(position + AHEAD, size - 1))])
+        node = unsigned(batch[position])
+        left = waiting[node] - 1
+        waiting[node] = left
+        # No branch: whether a node is ready cannot be predicted.
+        queue[unsigned(tail)] = node
+        tail += left == 0
+    return tail
+
+
+def _order(levels: Ids, cursors: Ids, order: Ids) -> None:
+    """A counting sort."""
+    for node in range(len(levels)):
+        cursors[unsigned(levels[node])] += 1
+    total = 0
+    for level in range(len(cursors)):
+        width = cursors[level]
+        cursors[level] = total
+        total += width
+    for node in range(len(levels)):
+        level = unsigned(levels[node])
+        order[unsigned(cursors[level])] = node
+        cursors[level] += 1
+
+
+_ADVANCE = Loop(_advance, _advance_while_narrow, _advance_wide, _arrive)
+_ADVANCE_WHILE_NARROW = Loop(_advance_while_narrow)
+_ORDER = Loop(_order)
