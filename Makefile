@@ -1,0 +1,45 @@
+# Each target installs what it needs: Python packages into .venv, and missing programs into .tools/bin.
+
+PYTHON ?= python3
+# Extras of pyproject.toml that `make test` installs, and more arguments for pytest or the benchmarks.
+TEST_EXTRAS ?= test
+ARGS ?=
+
+BIN := .venv/bin
+export PATH := $(CURDIR)/$(BIN):$(CURDIR)/.tools/bin:$(PATH)
+export ORT_DISABLE_TELEMETRY := 1
+
+.PHONY: demo test lint bench
+
+demo: .venv/installed
+	@scripts/install-tools redis-server
+	$(BIN)/burnish run examples --out out/demo
+
+test: $(TEST_EXTRAS:%=.venv/installed-%)
+	@scripts/install-tools redis-server weed docker-compose kubectl chromium g++
+	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+lint: .venv/installed-lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/installed-bench
+	@scripts/install-tools redis-server
+	$(BIN)/python -m benchmarks $(ARGS)
+
+$(BIN)/uv:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("burnish needs Python 3.11 or later; name one, as in: make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet uv
+
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --editable
+
+.venv/installed: pyproject.toml | $(BIN)/uv
+	$(INSTALL) .
+	@touch $@
+
+.venv/installed-%: pyproject.toml | $(BIN)/uv
+	$(INSTALL) '.[$*]'
+	@touch $@
