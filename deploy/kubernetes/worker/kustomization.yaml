@@ -1,0 +1,5 @@
+# What CPU and GPU workers share.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - deployment.yaml
