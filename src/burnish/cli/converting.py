@@ -7,6 +7,7 @@ import typer
 
 from burnish.cli import terminal
 from burnish.cli.flags import DeviceFlag, JsonFlag, OrderFlag, with_conversion_options
+from burnish.pipeline.errors import BadInputError
 from burnish.pipeline.options import Options
 from burnish.pipeline.report import REPORT_SUFFIX, Report, Verification
 
@@ -17,7 +18,7 @@ Target = Annotated[
 
 @with_conversion_options
 def optimize(
-    source: Annotated[Path, typer.Argument(metavar="IN", readable=False, help="An .onnx model.")],
+    source: Annotated[str, typer.Argument(metavar="IN", help="An .onnx model.")],
     out: Target,
     options: Options,
     device: DeviceFlag = "auto",
@@ -27,14 +28,12 @@ def optimize(
     from burnish.pipeline.convert import convert_file
 
     target = _target_file(source, out)
-    report = convert_file(source, target, options, device=device)
+    report = convert_file(Path(source), target, options, device=device)
     _show(report, target, as_json)
 
 
 def sort(
-    source: Annotated[
-        Path, typer.Argument(metavar="IN", readable=False, help="An .onnx model or an .npz edge list.")
-    ],
+    source: Annotated[str, typer.Argument(metavar="IN", help="An .onnx model or an .npz edge list.")],
     out: Target,
     order: OrderFlag = "keep",
     device: DeviceFlag = "auto",
@@ -44,14 +43,16 @@ def sort(
     from burnish.pipeline.sorting import sort_file
 
     target = _target_file(source, out)
-    report = sort_file(source, target, Options(order=order), device=device)
+    report = sort_file(Path(source), target, Options(order=order), device=device)
     _show(report, target, as_json)
 
 
-def _target_file(source: Path, out: str) -> Path:
+def _target_file(source: str, out: str) -> Path:
     """As with `cp`, a folder receives the file under its own name."""
+    if "://" in source or "://" in out or Path(source).is_dir():
+        raise BadInputError("IN and OUT must be local files; `burnish run` takes folders and object stores")
     target = Path(out)
-    return target / source.name if out.endswith("/") or target.is_dir() else target
+    return target / Path(source).name if out.endswith("/") or target.is_dir() else target
 
 
 def _show(report: Report, target: Path, as_json: bool) -> None:
