@@ -161,6 +161,13 @@ def test_a_row_opens_to_operators_rewrites_and_widths(show):
     assert page.locator(".details").count() == 0
 
 
+def test_warnings_are_marked_and_can_be_searched_for(show):
+    page = show(summary_of([done("a.onnx"), done("b.onnx", warnings=("left out fuse_gelu",))]))
+    page.fill("#search", "warning")
+    assert names(page) == ["b.onnx"]
+    assert page.locator(".job .status").all_text_contents() == ["verified", "warning"]
+
+
 def test_a_job_without_a_report_says_where_it_is(show):
     page = show(summary_of([done("a.onnx", with_report=False)]))
     page.click(".job")
@@ -175,7 +182,7 @@ def test_names_stay_text(show):
         row.click()
     assert page.locator("b").count() == 0
     assert names(page) == [odd, odd]
-    assert page.locator(".cause").all_text_contents() == [odd] * 5
+    assert page.locator(".cause").all_text_contents() == [odd] * 4 + [f"warning: {odd}"]
     assert page.locator(".operators .name").first.text_content() == odd
     assert page.title().endswith(odd)
 

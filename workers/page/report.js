@@ -17,7 +17,8 @@ const jobs = JSON.parse(byId("jobs").textContent);
 for (const job of jobs) {
   job.rank = STATUSES.indexOf(job.status);
   job.change = job.nodes_before ? job.nodes_after / job.nodes_before - 1 : undefined;
-  job.text = searchable([job.name, job.cause, job.device].join("\n"));
+  job.warnings = (job.details?.warnings ?? []).map((warning) => `warning: ${warning}`);
+  job.text = searchable([job.name, job.cause, job.device, ...job.warnings].join("\n"));
 }
 const view = { key: "rank", direction: 1, page: 0, matches: jobs };
 
@@ -103,7 +104,7 @@ function detailsRow(job) {
   cell.colSpan = headings.length;
   if (job.cause) cell.append(element("p", "cause", job.cause));
   if (details) {
-    cell.append(...details.warnings.map((warning) => element("p", "cause warning", warning)));
+    cell.append(...job.warnings.map((warning) => element("p", "cause warning", warning)));
     const panels = [
       details.operators.length > 0 && operatorsPanel(details.operators),
       job.status !== "done" &&
@@ -122,11 +123,13 @@ function detailsRow(job) {
 function jobRow(job) {
   const opener = element("button", "name", job.name);
   opener.setAttribute("aria-expanded", false);
+  const status = element("td", "", element("span", `status ${job.status}`, job.status));
+  if (job.warnings.length) status.append(element("span", "status warning", "warning"));
   const row = element(
     "tr",
     "job",
     element("td", "", opener),
-    element("td", "", element("span", `status ${job.status}`, job.status)),
+    status,
     numberCell(job.nodes_before, count),
     numberCell(job.nodes_after, count),
     numberCell(job.change, percent),
