@@ -1,0 +1,1 @@
+"""Runs a model and its result in onnxruntime, and compares what they give."""

@@ -1,0 +1,84 @@
+"""Finds generated inputs on which a model runs and gives something to compare."""
+
+import itertools
+import time
+from collections.abc import Callable, Iterable, Iterator
+
+from burnish.pipeline.options import Options
+from burnish.pipeline.verify.ports import Port
+from burnish.pipeline.verify.runtime import RuntimeFailureError, Session
+from burnish.pipeline.verify.sizes import Layout, Sizes
+from burnish.pipeline.verify.trial import Trial
+from burnish.pipeline.verify.values import CannotGenerateError, Style, generate
+
+MOST_LAYOUTS = 100
+SEARCH_SECONDS = 120.0
+_RANKS = (2, 1, 4, 3, 0)
+_MOST_BLANKS = 4
+
+
+class Search:
+    """Tries each style of values on a bounded list of sizes."""
+
+    def __init__(self, session: Session, ports: list[Port], options: Options) -> None:
+        self._session = session
+        self._ports = ports
+        ranks = _RANKS if any(port.dims is None for port in ports) else _RANKS[:1]
+        self._sizes = [Sizes(ports, options, rank) for rank in ranks]
+        self._deadline = time.monotonic() + SEARCH_SECONDS
+        self.obstacle: str | None = None
+        """Why the first attempt, which is the likeliest, came to nothing."""
+
+    def trials(self) -> Iterator[Trial]:
+        """At most two, with different sizes unless the model runs on only one."""
+        first = self._find(0, lambda: self._layouts(0))
+        if first is None:
+            if only := self._find(1, lambda: self._layouts(1)):
+                yield only[0]
+            return
+        trial, taken = first
+        yield trial
+        second = self._find(1, lambda: (new for new in self._layouts(1) if new.shapes != taken.shapes))
+        if second := second or self._find(1, lambda: [taken]):
+            yield second[0]
+
+    def _layouts(self, setting: int) -> Iterator[Layout]:
+        # Ranks take turns, so that each gets its likeliest plans.
+        turns = itertools.zip_longest(*(sizes.plans() for sizes in self._sizes))
+        seen: list[Layout] = []
+        for plans in turns:
+            for sizes, plan in zip(self._sizes, plans, strict=True):
+                if plan and (layout := sizes.layout(plan, setting)) not in seen:
+                    seen.append(layout)
+                    yield layout
+                if len(seen) == MOST_LAYOUTS:
+                    return
+
+    def _find(self, setting: int, layouts: Callable[[], Iterable[Layout]]) -> tuple[Trial, Layout] | None:
+        spoilt = None
+        for style in Style:
+            blanks = 0
+            for layout in layouts():
+                if blanks == _MOST_BLANKS or time.monotonic() > self._deadline:
+                    break
+                trial = self._attempt(layout, style, setting)
+                if trial is None:
+                    continue
+                if trial.is_blank():
+                    self.obstacle = self.obstacle or "the original gives nothing but NaN or empty outputs"
+                    blanks += 1
+                elif trial.is_spoilt():
+                    # Other values may avoid the NaN; other sizes hardly will.
+                    spoilt = spoilt or (trial, layout)
+                    break
+                else:
+                    return trial, layout
+        return spoilt
+
+    def _attempt(self, layout: Layout, style: Style, setting: int) -> Trial | None:
+        try:
+            feed = generate(self._ports, layout, style, setting)
+            return Trial("generated inputs", feed, self._session.run(feed))
+        except (CannotGenerateError, RuntimeFailureError) as error:
+            self.obstacle = self.obstacle or str(error)
+            return None

@@ -1,0 +1,27 @@
+"""Makes two models draw the same random numbers.
+
+`onnxruntime.set_seed` cannot: it mixes in each node's index, which changes when other nodes go.
+"""
+
+from pathlib import Path
+
+import onnx
+
+from burnish.pipeline.verify.nodes import all_nodes
+
+_SEED = 5
+_DRAWING = frozenset(
+    {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
+)
+
+
+def seeded_model(path: Path) -> bytes:
+    """The model with one seed on every random operator, so that nodes need not be paired across models."""
+    model = onnx.load(path, format="protobuf", load_external_data=False)
+    for node in all_nodes(model):
+        may_train = node.op_type == "Dropout" and len(node.input) > 2
+        if node.domain in ("", "ai.onnx") and (may_train or node.op_type in _DRAWING):
+            seed = onnx.helper.make_attribute("seed", _SEED if may_train else float(_SEED))
+            stated = next((attribute for attribute in node.attribute if attribute.name == "seed"), None)
+            (stated or node.attribute.add()).CopyFrom(seed)
+    return model.SerializeToString()
