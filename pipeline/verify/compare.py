@@ -80,7 +80,7 @@ class Comparison:
         if not unequal.size:
             return None
         expected = before[unequal].astype(np.float64)
-        distances = np.abs(after[unequal] - expected)
+        distances = np.abs(after[unequal].astype(np.float64) - expected)
         allowed = atol + self._tolerance.rtol * np.abs(expected)
         wrong = ~np.isfinite(distances) | (distances > allowed)
         if not wrong.any():

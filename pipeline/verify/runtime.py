@@ -3,6 +3,7 @@
 import ctypes
 import re
 import threading
+import traceback
 from pathlib import Path
 from typing import Any, Self
 
@@ -43,12 +44,7 @@ class Session:
 
     def __init__(self, path: Path, *, seeded: bool) -> None:
         try:
-            self._session = ort.InferenceSession(
-                seeded_model(path) if seeded else str(path),
-                _settings(path, from_bytes=seeded),
-                providers=["CPUExecutionProvider"],
-                enable_fallback=False,
-            )
+            self._session = _load(path, seeded=seeded)
         except Exception as error:  # onnxruntime's errors have no common base.
             raise _failure(error) from None
         self.runs = 0
@@ -73,6 +69,8 @@ class Session:
             taken = {name: feed[name] for name in self._inputs if feed.get(name) is not None}
             return dict(zip(self._outputs, self._run(taken, control), strict=True))
         except Exception as error:
+            # The traceback would keep the model in memory for as long as anyone keeps the error.
+            traceback.clear_frames(error.__traceback__)
             if control.terminate:
                 raise RuntimeFailureError(f"a run took more than {RUN_SECONDS:g} s") from None
             raise _failure(error) from None
@@ -87,7 +85,7 @@ class Session:
         return list(self._session.run(None, feed, control))
 
 
-def _settings(path: Path, *, from_bytes: bool) -> ort.SessionOptions:
+def _load(path: Path, *, seeded: bool) -> ort.InferenceSession:
     settings = ort.SessionOptions()
     settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     settings.log_severity_level = _FATAL_ONLY
@@ -98,10 +96,11 @@ def _settings(path: Path, *, from_bytes: bool) -> ort.SessionOptions:
     settings.add_session_config_entry("session.disable_prepacking", "1")
     settings.enable_cpu_mem_arena = False
     settings.enable_mem_pattern = False
-    if from_bytes:
-        folder = str(path.absolute().parent)
-        settings.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
-    return settings
+    model: str | bytes = str(path)
+    if seeded:
+        model, folder = seeded_model(path)
+        settings.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
+    return ort.InferenceSession(model, settings, providers=["CPUExecutionProvider"], enable_fallback=False)
 
 
 def _is_foreign(value: object) -> bool:

@@ -15,8 +15,11 @@ _DRAWING = frozenset(
 )
 
 
-def seeded_model(path: Path) -> bytes:
-    """The model with one seed on every random operator, so that nodes need not be paired across models."""
+def seeded_model(path: Path) -> tuple[bytes, Path]:
+    """The model with a seed on every random operator, and the folder of its side files.
+
+    All get the same seed, so that nodes need not be paired across models.
+    """
     model = onnx.load(path, format="protobuf", load_external_data=False)
     for node in all_nodes(model):
         may_train = node.op_type == "Dropout" and len(node.input) > 2
@@ -24,4 +27,21 @@ def seeded_model(path: Path) -> bytes:
             seed = onnx.helper.make_attribute("seed", _SEED if may_train else float(_SEED))
             stated = next((attribute for attribute in node.attribute if attribute.name == "seed"), None)
             (stated or node.attribute.add()).CopyFrom(seed)
-    return model.SerializeToString()
+    folder = _follow_links(model, path)
+    return model.SerializeToString(), folder
+
+
+def _follow_links(model: onnx.ModelProto, path: Path) -> Path:
+    """Given bytes, onnxruntime no longer knows that the model was a link into its side files' folder."""
+    tensors = list(model.graph.initializer)
+    for node in all_nodes(model):
+        for attribute in node.attribute:
+            tensors += (attribute.t, *attribute.g.initializer)
+    locations = [entry for tensor in tensors for entry in tensor.external_data if entry.key == "location"]
+    targets = [(path.parent / entry.value).resolve() for entry in locations]
+    folder = path.resolve().parent
+    if not all(target.is_relative_to(folder) for target in targets):
+        return path.parent.resolve()
+    for entry, target in zip(locations, targets, strict=True):
+        entry.value = str(target.relative_to(folder))
+    return folder

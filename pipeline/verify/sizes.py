@@ -24,7 +24,7 @@ _IMAGES = (
     ((512,), (640,)),
     ((4096,), (16000,)),
 )
-_MOST_SEARCHED = 6
+_MOST_SEARCHED = 5
 _CACHE = r"past|cache"
 
 
@@ -94,17 +94,13 @@ class Sizes:
             yield replace(tied, image=image)
             yield replace(single, image=image)
         free = [name for name in self._roles if name not in self._pinned and self._tie(name) == name]
-        lengths = [
-            name for name in self._roles if self._roles[name] != Role.BATCH and self._tie(name) == name
-        ]
-        for whole in lengths[:_MOST_SEARCHED]:
-            others = [name for name in lengths[:_MOST_SEARCHED] if name != whole]
-            yield from (replace(tied, total=(whole, *parts)) for parts in itertools.combinations(others, 2))
-        # Unnamed masks are tied to their tokens, so they are offered their own sum.
-        for mask in (name for name in self._unnamed if self._tie(name) != name and self._unnamed[name] == 1):
-            yield from (
-                replace(tied, total=(mask, *parts)) for parts in itertools.combinations(lengths[:3], 2)
-            )
+        # Sizes that are tied to another come last: one of them may be a mask that only looks like its tokens.
+        lengths = [name for name, role in self._roles.items() if role != Role.BATCH]
+        lengths = sorted(lengths, key=lambda name: self._tie(name) != name)[:_MOST_SEARCHED]
+        for three in itertools.combinations(lengths, 3):
+            for whole in three:
+                first, second = (name for name in three if name != whole)
+                yield replace(tied, total=(whole, first, second))
         for size, name in itertools.product((1, 3), free[:_MOST_SEARCHED]):
             yield replace(tied, fixed=((name, size),))
         if self._length:

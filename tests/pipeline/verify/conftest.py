@@ -1,0 +1,43 @@
+import itertools
+
+import onnx
+import pytest
+
+from burnish.pipeline.options import Options
+from burnish.pipeline.verify.verifier import Subject, Verifier
+
+
+@pytest.fixture
+def save(tmp_path):
+    """Writes a model, or a graph in ONNX text, to a new file."""
+    numbers = itertools.count()
+
+    def write(model, ir_version=10, opset=21):
+        if isinstance(model, str):
+            imports = f'"": {opset}, "ai.onnx.ml": 3, "vendor": 1'
+            model = onnx.parser.parse_model(f"<ir_version: {ir_version}, opset_import: [{imports}]> {model}")
+        path = tmp_path / f"{next(numbers)}.onnx"
+        onnx.save(model, path)
+        return path
+
+    return write
+
+
+@pytest.fixture
+def verifier_for():
+    def make(path, inputs=None, random=(), **options):
+        subject = Subject(path, onnx.load(path, load_external_data=False), frozenset(random))
+        return Verifier(subject, Options(**options), inputs)
+
+    return make
+
+
+@pytest.fixture
+def check(save, verifier_for):
+    """Verifies one graph against another, or against itself."""
+
+    def run(original, result=None, types=(onnx.TensorProto.FLOAT,), **arguments):
+        verifier = verifier_for(save(original), **arguments)
+        return verifier.check(save(result or original), frozenset(types))
+
+    return run
