@@ -1,0 +1,32 @@
+"""The arguments that the fleet's commands share."""
+
+from typing import Annotated
+
+import typer
+
+from burnish.cli.flags import flag
+
+Sources = Annotated[
+    list[str],
+    typer.Argument(
+        metavar="SRC...", help="Files, folders, globs, @list.txt, or s3://, gs:// and az:// URLs."
+    ),
+]
+BatchId = Annotated[str, typer.Argument(metavar="BATCH", help="The id that `burnish submit` printed.")]
+
+OutFlag = Annotated[str, flag("--out", "The folder or URL for the results.", metavar="DEST")]
+SortOnlyFlag = Annotated[bool, flag("--sort-only", "Only sort; takes .npz edge lists too.")]
+ForceFlag = Annotated[bool, flag("--force", "Convert even where the stored result is up to date.")]
+RedisFlag = Annotated[
+    str | None, flag("--redis-url", "The fleet's address, or BURNISH_REDIS_URL.", metavar="URL")
+]
+ConcurrencyFlag = Annotated[
+    int | None, flag("--concurrency", "Jobs at a time; by default, one for each core.", metavar="N", min=1)
+]
+TimeLimitFlag = Annotated[
+    float | None,
+    flag("--time-limit", "Stop an attempt after this long; by default, 6 hours.", metavar="SECONDS"),
+]
+MemoryLimitFlag = Annotated[
+    str | None, flag("--memory-limit", "Stop an attempt that needs more, such as 8GiB.", metavar="SIZE")
+]

@@ -1,0 +1,63 @@
+"""A queued batch, as its owner follows and steers it."""
+
+import math
+import time
+from collections.abc import Callable
+
+from burnish.workers.ledger.batches import Batches
+from burnish.workers.ledger.connection import Connection, patiently
+from burnish.workers.records import Status
+from burnish.workers.settings import load_settings
+
+_SECONDS_BETWEEN_UPDATES = 0.2
+_SECONDS_OF_PATIENCE = 600
+
+
+class Batch:
+    """`burnish.submit` returns one, and `Batch(id)` finds it again from any process."""
+
+    def __init__(self, id: str, *, redis_url: str | None = None) -> None:
+        settings = load_settings(redis_url=redis_url)
+        self.id = id
+        self._batches = Batches(Connection(settings), settings)
+
+    def __repr__(self) -> str:
+        return f"Batch({self.id!r})"
+
+    def status(self) -> Status:
+        """The batch's counts, in a time that does not depend on its size."""
+        return self._batches.status(self.id)
+
+    def wait(
+        self, timeout: float | None = None, *, progress: Callable[[Status], None] | None = None
+    ) -> Status:
+        """Return once every job has ended and the summary is stored. Rides out a restart of Redis.
+
+        Raises TimeoutError after `timeout` seconds. `progress` is called a few times a second.
+        """
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+
+        def next_status() -> Status:
+            self._batches.await_end(self.id, _SECONDS_BETWEEN_UPDATES)
+            return self.status()
+
+        # The first look is not patient, so that a wrong address fails at once.
+        status = self.status()
+        while True:
+            if progress:
+                progress(status)
+            if status.state == "ended":
+                return status
+            if time.monotonic() >= deadline:
+                raise TimeoutError(f"batch {self.id} has not ended after {timeout:g} s")
+            status = patiently(next_status, min(_SECONDS_OF_PATIENCE, deadline - time.monotonic()))
+
+    def cancel(self) -> Status:
+        """Drop the queued jobs. Running ones are stopped within seconds; `wait` returns after that."""
+        self._batches.cancel(self.id)
+        return self.status()
+
+    def retry(self) -> Status:
+        """Queue the failed jobs again, and no others."""
+        self._batches.retry(self.id)
+        return self.status()

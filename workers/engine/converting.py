@@ -1,0 +1,89 @@
+"""One job: fetch the source, convert or sort it unless that is done already, and store the result."""
+
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from burnish.kernels.devices import cuda_faulted
+from burnish.pipeline.convert import convert_file
+from burnish.pipeline.errors import BadInputError
+from burnish.pipeline.options import Device
+from burnish.pipeline.report import Report
+from burnish.pipeline.sorting import sort_file
+from burnish.pipeline.sources import side_files, source_digest
+from burnish.pipeline.version import VERSION
+from burnish.workers.engine import results
+from burnish.workers.engine.protocol import Convert, Reply
+from burnish.workers.engine.site import Site
+from burnish.workers.records import BatchRecord
+from burnish.workers.sources import sample_inputs
+from burnish.workers.storage.local import LocalPlace
+from burnish.workers.storage.locating import locate
+from burnish.workers.storage.place import Place
+from burnish.workers.summary import Figures
+
+
+def convert(task: Convert, site: Site) -> Reply:
+    batch, job = site.batch, task.job
+    if job.problem:
+        raise BadInputError(job.problem)
+    source = locate(job.source)
+    source = site.stored(f"{batch.upload_folder(task.index)}/{source.name}") if job.uploaded else source
+    site.admit(source)
+    result = site.stored(job.name)
+    site.admit(results.report_place(result))
+
+    with site.downloads() as downloads:
+        started = time.perf_counter()
+        model = _fetch_with_side_files(source, downloads / "source")
+        earlier = None if batch.force else results.read_report(result)
+        if earlier and _is_current(earlier, batch, model) and results.is_whole(result, earlier):
+            return Reply(verdict="done", skipped=True, figures=Figures.of(earlier))
+        inputs = _fetch_inputs(source, site, downloads / "inputs")
+        fetching = time.perf_counter() - started
+
+        with site.workspace(str(task.index)) as workspace:
+            made = workspace / result.name
+            report = _make(model, made, inputs, batch, task.device)
+            site.await_permission()
+            started = time.perf_counter()
+            results.store(made, report, result)
+    seconds = {"fetch": fetching, **report.seconds, "store": time.perf_counter() - started}
+    return Reply(verdict="done", figures=Figures.of(report), seconds=seconds)
+
+
+def _fetch_with_side_files(source: Place, folder: Path) -> Path:
+    model = source.fetch(folder)
+    if not isinstance(source, LocalPlace) and model.suffix.lower() == ".onnx":
+        for name in side_files(model):
+            # The pipeline has the words for a side file that is missing.
+            with suppress(FileNotFoundError):
+                (source.parent / name).fetch(folder, name)
+    return model
+
+
+def _is_current(report: Report, batch: BatchRecord, model: Path) -> bool:
+    same_work = (report.version, report.kind, report.options) == (VERSION, batch.kind, batch.options)
+    return same_work and report.source.digest == source_digest(model)
+
+
+def _fetch_inputs(source: Place, site: Site, folder: Path) -> Path | None:
+    if site.batch.kind == "sort" or not site.batch.options.verify:
+        return None
+    # The pipeline would read this option as a path of its own, past the worker's roots.
+    if given := site.batch.inputs or site.batch.options.verify_inputs:
+        return site.admit(locate(given)).fetch(folder)
+    with suppress(FileNotFoundError):
+        return site.admit(sample_inputs(source)).fetch(folder)
+    return None
+
+
+def _make(model: Path, made: Path, inputs: Path | None, batch: BatchRecord, device: Device) -> Report:
+    try:
+        if batch.kind == "sort":
+            return sort_file(model, made, batch.options, device=device)
+        return convert_file(model, made, batch.options, device=device, inputs=inputs)
+    except Exception:
+        if device == "cpu" or not cuda_faulted():
+            raise
+        return _make(model, made, inputs, batch, "cpu")

@@ -1,0 +1,52 @@
+"""What a worker and its engine say to each other.
+
+The engine sends READY once. It answers each order with a Reply. Before it stores anything it sends
+MAY_STORE and waits for the same word back, which it gets only while the job is still this worker's.
+"""
+
+from typing import Literal
+
+from burnish.pipeline.options import Device
+from burnish.workers.records import BatchRecord, JobRecord, Record
+from burnish.workers.summary import Entry, Figures
+
+READY = b"ready"
+MAY_STORE = b"may store"
+
+
+class Convert(Record):
+    """Turn one source into its stored result."""
+
+    index: int
+    job: JobRecord
+    device: Device
+
+
+class RemoveUpload(Record):
+    """Remove the copy of a source whose job has succeeded."""
+
+    uploaded: int
+
+
+class Summarize(Record):
+    """Store the summary of a batch, and remove its temporary files."""
+
+    entries: dict[int, Entry]
+    never_queued: int
+
+
+class Order(Record):
+    batch: BatchRecord
+    task: Convert | RemoveUpload | Summarize
+    local_roots: tuple[str, ...]
+
+
+class Reply(Record):
+    verdict: Literal["done", "refused", "crashed", "outage", "interrupted"]
+    """`refused` would only be repeated by another attempt; `interrupted` is nobody's fault."""
+    cause: str | None = None
+    skipped: bool = False
+    figures: Figures | None = None
+    seconds: dict[str, float] = {}
+    cuda_faulted: bool = False
+    """The engine's CUDA context may be unusable, so it should be replaced."""

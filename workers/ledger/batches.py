@@ -1,0 +1,110 @@
+"""The ledger as producers and onlookers see it."""
+
+import json
+import time
+from collections.abc import Iterable
+from typing import Any
+
+from burnish.workers.errors import QueueError
+from burnish.workers.ledger.connection import Connection
+from burnish.workers.records import BatchRecord, Outcome, Status, WorkerStatus
+from burnish.workers.settings import Settings
+from burnish.workers.summary import Entry
+
+CHUNK = 500
+"""Jobs in one call: enough to hide the round trip, and few enough not to hold up the workers."""
+
+
+class Batches:
+    def __init__(self, connection: Connection, settings: Settings) -> None:
+        self._connection = connection
+        self._call = connection.call
+        self._settings = settings
+
+    def open(self, batch: BatchRecord, expected: int) -> None:
+        self._call(
+            "open",
+            batch=batch.id,
+            record=batch.model_dump_json(),
+            expected=expected,
+            keep=self._settings.keep_seconds,
+            lease=self._settings.lease_seconds,
+        )
+
+    def still_submitting(self, batch_id: str) -> None:
+        self._call("still_submitting", batch=batch_id, lease=self._settings.lease_seconds)
+
+    def add(self, batch_id: str, jobs: Iterable[tuple[int, str, str]]) -> bool:
+        """Queue jobs, each an index, a queue and a record in JSON. False if the batch is sealed."""
+        return bool(self._call("add", batch=batch_id, jobs=[(str(index), *rest) for index, *rest in jobs]))
+
+    def seal(self, batch_id: str) -> None:
+        self._call("seal", batch=batch_id)
+
+    def status(self, batch_id: str) -> Status:
+        fields = self._call("status", batch=batch_id)
+        if not fields:
+            raise QueueError(
+                f"Redis at {self._connection.address} has no batch {batch_id}; it may have expired "
+                "(`burnish status` lists the recent ones)"
+            )
+        return _status(fields)
+
+    def recent(self, limit: int = 20) -> list[Status]:
+        return [_status(fields) for fields in self._call("recent", limit=limit)]
+
+    def await_end(self, batch_id: str, seconds: float) -> None:
+        """Return when the batch has ended, or after `seconds`."""
+        ended = _key(batch_id, "ended")
+        with self._connection.client() as client:
+            client.brpoplpush(ended, ended, seconds)
+
+    def cancel(self, batch_id: str) -> None:
+        self._call("cancel", batch=batch_id)
+
+    def retry(self, batch_id: str) -> None:
+        with self._connection.client() as client:
+            failed = sorted(client.smembers(_key(batch_id, "failed")), key=int)
+        # One call even without failed jobs: the summary may be what failed.
+        for start in range(0, len(failed) or 1, CHUNK):
+            while not self._call("retry", batch=batch_id, indexes=failed[start : start + CHUNK]):
+                time.sleep(self._settings.beat_seconds / 10)
+
+    def entries(self, batch_id: str) -> dict[int, Entry]:
+        """How each job of a batch that is over has ended, by index."""
+        total = self.status(batch_id).total
+        entries = {}
+        for start in range(0, total, CHUNK):
+            indexes = range(start, min(start + CHUNK, total))
+            with self._connection.client() as client:
+                columns = [
+                    client.hmget(_key(batch_id, part), list(indexes))
+                    for part in ("jobs", "progress", "outcomes")
+                ]
+            for index, job, progress, outcome in zip(indexes, *columns, strict=True):
+                if job is None:
+                    raise QueueError(f"batch {batch_id} has expired")
+                # Not validated: a record that workers had to refuse has its entry too.
+                record = json.loads(job)
+                ended = Outcome.model_validate_json(outcome) if outcome else Outcome(state="cancelled")
+                entries[index] = ended.entry(
+                    record["name"], record["source"], json.loads(progress)["attempts"]
+                )
+        return entries
+
+    def workers(self) -> list[WorkerStatus]:
+        answer = self._call("workers")
+        jobs: dict[str, list[str]] = {}
+        for worker, job in answer["running"]:
+            jobs.setdefault(worker, []).append(job)
+        described = sorted(map(json.loads, answer["workers"]), key=lambda worker: worker["name"])
+        return [WorkerStatus(**worker | {"jobs": jobs.get(worker["name"], ())}) for worker in described]
+
+
+def _key(batch_id: str, part: str) -> str:
+    return f"burnish:batch:{batch_id}:{part}"
+
+
+def _status(fields: dict[str, Any]) -> Status:
+    record = json.loads(fields["record"])
+    return Status(batch=record["id"], destination=record["destination"], created=record["created"], **fields)

@@ -1,0 +1,1 @@
+"""`burnish run`: a whole fleet on one machine, for the length of one batch."""

@@ -1,0 +1,69 @@
+"""One batch without a queue: the same engines and the same policy, fed from a list."""
+
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from itertools import count
+from threading import Event
+from typing import Any
+
+from burnish.workers import queues
+from burnish.workers.engine.crew import Crew
+from burnish.workers.engine.process import Limits
+from burnish.workers.engine.protocol import Convert, Order, Summarize
+from burnish.workers.plan import Plan
+from burnish.workers.policy import Setbacks, decide
+from burnish.workers.records import JobRecord, Outcome, Status
+from burnish.workers.settings import load_settings
+from burnish.workers.summary import Entry
+
+
+def run_directly(
+    plan: Plan, crew: Crew, limits: dict[str, object], progress: Callable[[Status], None]
+) -> tuple[Status, list[Entry]]:
+    batch, settings, stop = plan.batch, load_settings(**limits), Event()
+
+    def see_through(task: Convert | Summarize, wants_gpu: bool) -> tuple[Outcome, int]:
+        setbacks = Setbacks()
+        for attempts in count(1):
+            with crew.engine(wants_gpu) as engine:
+                if isinstance(task, Convert):
+                    task = task.model_copy(update={"device": crew.device_for(engine, setbacks.crashes)})
+                order = Order(batch=batch, task=task, local_roots=("/",))
+                reply = engine.run(
+                    order, Limits(settings.time_limit, settings.memory_limit), stop, lambda: True
+                )
+            step = decide(reply, setbacks, settings.lease_seconds)
+            if isinstance(step, Outcome):
+                return step, attempts
+            if stop.wait(step.delay):
+                break
+            setbacks = step.setbacks
+        return Outcome(state="cancelled"), attempts
+
+    def convert(index: int) -> tuple[int, Entry]:
+        source = plan.sources[index]
+        job = JobRecord(name=source.name, source=str(source.place))
+        wants_gpu = queues.route(batch.kind, source.size, False, settings.gpu_min_bytes) == queues.GPU
+        outcome, attempts = see_through(Convert(index=index, job=job, device="cpu"), wants_gpu)
+        return index, outcome.entry(job.name, job.source, attempts)
+
+    total = len(plan.sources)
+    about: dict[str, Any] = {"batch": batch.id, "destination": batch.destination, "created": batch.created}
+    counts: Counter[str] = Counter(total=total, queued=total)
+    entries: dict[int, Entry] = {}
+    pool = ThreadPoolExecutor(len(crew.engines))
+    try:
+        for future in as_completed([pool.submit(convert, index) for index in range(total)]):
+            index, entry = future.result()
+            entries[index] = entry
+            counts.update({"queued": -1, entry.state: 1, "skipped": entry.skipped})
+            if entry.figures:
+                counts["verified" if entry.figures.verified else "unverified"] += 1
+            progress(Status.model_validate({**about, **counts, "state": "running"}))
+        summary, _ = see_through(Summarize(entries=entries, never_queued=0), wants_gpu=False)
+    finally:
+        stop.set()
+        pool.shutdown(cancel_futures=True)
+    status = Status.model_validate({**about, **counts, "state": "ended", "summary_error": summary.cause})
+    return status, list(entries.values())

@@ -1,0 +1,1 @@
+"""Files and folders, on local disks and in object stores, behind one interface."""

@@ -1,0 +1,37 @@
+"""From a path or a URL to its place."""
+
+import os
+import re
+from pathlib import Path
+from urllib.parse import unquote
+
+from burnish.workers.errors import StoreError
+from burnish.workers.redaction import redact
+from burnish.workers.storage.local import LocalPlace
+from burnish.workers.storage.place import Place
+
+_URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+]*)://([^/]*)(.*)", re.DOTALL)
+
+
+def locate(reference: str | os.PathLike[str]) -> Place:
+    """As in the stores' own tools, an object's key is taken literally: `%`, `?` and `#` are letters."""
+    text = os.fspath(reference)
+    url = _URL.fullmatch(text)
+    if url is None:
+        if not text:
+            raise StoreError("a source or the destination is empty")
+        return LocalPlace(Path(os.path.expanduser(text)).absolute())  # noqa: PTH111  Path's raises on "~x".
+    scheme, bucket, key = url[1].lower(), url[2], url[3]
+    if scheme == "file" and bucket in ("", "localhost"):
+        return LocalPlace(Path(unquote(key)))
+    if "@" in bucket or ":" in bucket:
+        raise StoreError(
+            f"a {scheme}:// URL must name only a bucket and a key; "
+            "credentials and the endpoint come from the store's variables, such as AWS_ENDPOINT_URL"
+        )
+    if scheme not in ("s3", "gs", "az") or not bucket:
+        raise StoreError(f"{redact(text)}: expected a local path or s3://, gs:// or az:// with a bucket")
+
+    from burnish.workers.storage.remote import RemotePlace
+
+    return RemotePlace(f"{scheme}://{bucket}", key.strip("/"))
