@@ -7,8 +7,10 @@ sort it waits for all of its edges, and in a search for any one.
 from typing import NamedTuple
 
 import numpy as np
+import numpy.typing as npt
 
 from burnish.kernels.adjacency import AHEAD, Adjacency, adjacency, is_worth_compiling, occurrences
+from burnish.kernels.cycles import cycle_among
 from burnish.kernels.edges import Edges, Ids
 from burnish.kernels.jit import Loop, prefetch, unsigned, worth_compiling
 
@@ -31,18 +33,18 @@ class Traversal(NamedTuple):
     """The level of the nodes in `frontier`, which `levels` does not hold yet."""
 
 
-def sort_levels(edges: Edges) -> Ids:
-    """Each node's level, or UNREACHED for one that is on or behind a cycle."""
+def sort(edges: Edges) -> tuple[Ids, Ids]:
+    """`order` and `levels`."""
     compiled = is_worth_compiling(edges)
     waiting = occurrences(edges.dst, edges.num_nodes, compiled)
-    return _traverse(edges, waiting, compiled)
+    return ordered(edges, _traverse(edges, waiting, compiled))
 
 
-def search_levels(edges: Edges, starts: Ids) -> Ids:
-    """Each node's distance from the nearest start, or UNREACHED."""
+def search(edges: Edges, starts: Ids) -> npt.NDArray[np.bool_]:
+    """The mask of nodes that can be reached from `starts`."""
     waiting = np.ones(edges.num_nodes, np.int32)
     waiting[starts] = 0
-    return _traverse(edges, waiting, is_worth_compiling(edges))
+    return np.not_equal(_traverse(edges, waiting, is_worth_compiling(edges)), UNREACHED)
 
 
 def _traverse(edges: Edges, waiting: Ids, compiled: bool) -> Ids:
@@ -52,35 +54,61 @@ def _traverse(edges: Edges, waiting: Ids, compiled: bool) -> Ids:
 
 
 def finish(traversal: Traversal, compiled: bool) -> Ids:
+    """Runs to the end, and returns the levels."""
     graph, waiting, levels, frontier, level = traversal
-    # One spare slot, since a wide level stores a node before it knows whether to keep it.
+    if not compiled:
+        offsets, successors = graph.offsets.tolist(), graph.successors.tolist()
+        _advance_plainly(offsets, successors, waiting.tolist(), levels.data, frontier.tolist(), level)
+        return levels
+    # One spare slot, since a node is stored before it is known to be ready.
     queue = np.empty(len(levels) + 1, np.int32)
     queue[: len(frontier)] = frontier
-    if compiled:
-        batch = np.empty(_BATCH, np.int32)
-        _ADVANCE.compiled(*graph, waiting, levels, queue, len(frontier), level, batch)
-    else:
-        _ADVANCE_WHILE_NARROW.interpreted(*graph, waiting, levels, queue, 0, len(frontier), level, len(queue))
+    _ADVANCE.compiled(*graph, waiting, levels, queue, len(frontier), level, np.empty(_BATCH, np.int32))
     return levels
 
 
-def order_by_level(levels: Ids) -> Ids:
-    """Node ids by (level, id)."""
+def ordered(edges: Edges, levels: Ids) -> tuple[Ids, Ids]:
+    """Completes a sort whose traversal has ended. A node that it never reached is on or behind a cycle."""
+    if levels.min(initial=0) == UNREACHED:
+        raise cycle_among(edges.on_host(), levels == UNREACHED)
+    # NumPy's stable sort gets through some twenty nodes in a step.
     if not worth_compiling(len(levels) // 20):
-        return levels.argsort(kind="stable").astype(np.int32)
+        return levels.argsort(kind="stable").astype(np.int32), levels
     order = np.empty_like(levels)
-    _ORDER.compiled(levels, np.zeros(int(levels.max(initial=0)) + 1, np.int32), order)
-    return order
+    _ORDER.compiled(levels, np.zeros(levels.max(initial=0) + 1, np.int32), order)
+    return order, levels
+
+
+def _advance_plainly(
+    offsets: list[int],
+    successors: list[int],
+    waiting: list[int],
+    levels: memoryview,
+    frontier: list[int],
+    level: int,
+) -> None:
+    """The traversal as the interpreter runs it best. `_advance` is the same, arranged for the caches."""
+    while frontier:
+        ready = []
+        for node in frontier:
+            levels[node] = level
+            for successor in successors[offsets[node] : offsets[node + 1]]:
+                waiting[successor] = left = waiting[successor] - 1
+                if left == 0:
+                    ready.append(successor)
+        frontier = ready
+        level += 1
 
 
 def _advance(
     offsets: Ids, successors: Ids, waiting: Ids, levels: Ids, queue: Ids, tail: int, level: int, batch: Ids
 ) -> None:
+    """The current level is `queue[head:tail]`, and the next is appended behind it."""
     head = 0
     while head < tail:
         if tail - head < _WIDE:
             head, tail, level = _advance_while_narrow(
-                offsets, successors, waiting, levels, queue, head, tail, level, _WIDE
+                offsets, successors, waiting, levels, queue, head, tail, level
             )
         else:
             end = _advance_wide(offsets, successors, waiting, levels, queue, head, tail, level, batch)
@@ -88,28 +116,27 @@ def _advance(
 
 
 def _advance_while_narrow(
-    offsets: Ids,
-    successors: Ids,
-    waiting: Ids,
-    levels: Ids,
-    queue: Ids,
-    head: int,
-    tail: int,
-    level: int,
-    wide: int,
+    offsets: Ids, successors: Ids, waiting: Ids, levels: Ids, queue: Ids, head: int, tail: int, level: int
 ) -> tuple[int, int, int]:
-    while 0 < tail - head < wide:
+    """With nothing further on to fetch, each level at least asks for all of its own memory at once."""
+    while 0 < tail - head < _WIDE:
         level_end = tail
-        while head < level_end:
-            node = queue[head]
-            head += 1
+        for position in range(head, level_end):
+            node = unsigned(queue[unsigned(position)])
             levels[node] = level
             for edge in range(offsets[node], offsets[node + 1]):
-                successor = successors[edge]
-                waiting[successor] -= 1
-                if waiting[successor] == 0:
-                    queue[tail] = successor
-                    tail += 1
+                prefetch(waiting, successors[unsigned(edge)])
+                prefetch(offsets, successors[unsigned(edge)])
+        for position in range(head, level_end):
+            node = unsigned(queue[unsigned(position)])
+            for edge in range(offsets[node], offsets[node + 1]):
+                successor = unsigned(successors[unsigned(edge)])
+                prefetch(successors, offsets[successor])
+                left = waiting[successor] - 1
+                waiting[successor] = left
+                queue[unsigned(tail)] = successor
+                tail += left == 0
+        head = level_end
         level += 1
     return head, tail, level
 
@@ -172,5 +199,4 @@ def _order(levels: Ids, cursors: Ids, order: Ids) -> None:
 
 
 _ADVANCE = Loop(_advance, _advance_while_narrow, _advance_wide, _arrive)
-_ADVANCE_WHILE_NARROW = Loop(_advance_while_narrow)
 _ORDER = Loop(_order)

@@ -19,7 +19,7 @@ Ids: TypeAlias = npt.NDArray[np.int32]
 
 @dataclass(frozen=True, slots=True)
 class Edges:
-    """Contiguous int32 ids, all in range, and either both on the host or both on one GPU."""
+    """Ids in range: either both on one GPU, or both on the host as contiguous int32."""
 
     src: Array
     dst: Array
@@ -56,10 +56,10 @@ def checked_ids(name: str, ids: Array, num_nodes: int) -> Array:
     if is_on_gpu(ids):
         with ids.device:
             _check(name, ids, num_nodes)
-            return ids.astype(np.int32, order="C", copy=False)
+        return ids
     ids = np.asarray(ids)
     _check(name, ids, num_nodes)
-    return _read_only(np.require(ids, np.int32, ["C_CONTIGUOUS", "ALIGNED"]))
+    return _as_kernel_input(ids)
 
 
 def _check(name: str, ids: Array, num_nodes: int) -> None:
@@ -76,9 +76,9 @@ def _check(name: str, ids: Array, num_nodes: int) -> None:
             raise ValueError(f"{name} holds the id {extreme}, out of range for {num_nodes:,} nodes")
 
 
-def _read_only(ids: Array) -> Array:
-    """Guards the caller's data, and spares Numba a second compilation for writable input."""
-    view = ids.view()
+def _as_kernel_input(ids: Array) -> Array:
+    """Read-only, which guards the caller's data and leaves Numba one signature to compile."""
+    view = np.require(ids, np.int32, ["C_CONTIGUOUS", "ALIGNED"]).view()
     view.flags.writeable = False
     return view
 
@@ -90,4 +90,4 @@ def is_on_gpu(array: Array) -> bool:
 
 
 def to_host(ids: Array) -> Array:
-    return _read_only(ids.get()) if is_on_gpu(ids) else ids
+    return _as_kernel_input(ids.get()) if is_on_gpu(ids) else ids

@@ -47,12 +47,8 @@ class Loop(Generic[Result]):
 
     @cached_property
     def compiled(self) -> Callable[..., Result]:
-        import numba
-
-        import_module("burnish.kernels.intrinsics")
-        for helper in self._helpers:
-            numba.extending.register_jitable(helper)
-        compiled: Callable[..., Result] = numba.njit(cache=True, nogil=True)(self._function)
+        compiler = import_module("burnish.kernels.compiler")
+        compiled: Callable[..., Result] = compiler.compile_with_cache(self._function, self._helpers)
         return compiled
 
     def interpreted(self, *arguments: Any) -> Result:

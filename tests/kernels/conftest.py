@@ -1,0 +1,49 @@
+import os
+import sys
+
+import pytest
+
+from burnish.kernels import devices, gpu, jit, self_check
+from tests.kernels.emulation import library
+from tests.kernels.emulation.fake_cupy import FakeCupy
+from tests.tools import require
+
+
+@pytest.fixture
+def unavailable():
+    """Call it with what is missing: it skips the test on a user's machine, and fails it in CI."""
+    return pytest.fail if os.environ.get("CI") else pytest.skip
+
+
+@pytest.fixture(params=["interpreted", "compiled"])
+def either_way(request, monkeypatch):
+    monkeypatch.setattr(jit, "_interpreted_steps", 0)
+    monkeypatch.setattr(jit, "STEPS_WORTH_COMPILED", float("inf"))
+    monkeypatch.setattr(jit, "STEPS_WORTH_LOADING", 0 if request.param == "compiled" else float("inf"))
+
+
+@pytest.fixture(scope="session")
+def compiler():
+    if sys.platform != "linux":
+        pytest.skip("the emulation needs Linux")
+    return require("g++")
+
+
+@pytest.fixture(scope="session")
+def fibres(compiler, tmp_path_factory):
+    return library.build(compiler, gpu.source(), tmp_path_factory.mktemp("fibres"))
+
+
+@pytest.fixture
+def cold_cuda(monkeypatch):
+    monkeypatch.setattr(devices, "_cuda", devices._Cuda())
+
+
+@pytest.fixture
+def emulated(fibres, cold_cuda, monkeypatch):
+    """CuPy with an emulated GPU, whose blocks are small enough for small graphs to be wide."""
+    cupy = FakeCupy(fibres)
+    monkeypatch.setitem(sys.modules, "cupy", cupy)
+    monkeypatch.setattr(gpu, "PIECE_SIZE", 40)
+    monkeypatch.setattr(self_check, "WIDTH", 130)
+    return cupy

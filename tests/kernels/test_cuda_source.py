@@ -1,0 +1,98 @@
+"""The CUDA source compiles, and it has no race and no stray access that a CPU can show."""
+
+import os
+import subprocess
+import sys
+from importlib.util import find_spec
+
+import pytest
+
+from burnish.kernels import gpu
+from tests.kernels.emulation import library
+from tests.tools import ROOT, require
+
+MUTANTS = {
+    "no barrier between wide levels": ("cooperative_groups::this_grid().sync();", ""),
+    "no barrier in a narrow stretch": ("__syncthreads();", ""),
+    "no barrier after a narrow stretch": ("grid.sync();\n        at =", "at ="),
+    "two tallies": ("(team.turn + 1) % 3", "(team.turn + 1) % 2"),
+    "non-atomic decrement": ("atomicSub(&graph.waiting[nodes[i]], 1)", "graph.waiting[nodes[i]]--"),
+    "one node too many": ("node >= num_nodes", "node > num_nodes"),
+}
+
+
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_90", "sm_120"])
+def test_nvrtc_compiles_it_as_cupy_would(architecture, unavailable):
+    if find_spec("cupy") is None:
+        unavailable("CuPy is not installed; it comes with the extra cuda-test")
+    from cupy._core.core import assemble_cupy_compiler_options
+    from cupy.cuda import nvrtc
+
+    # RawModule needs a driver, so these are the steps that it takes.
+    options = (*assemble_cupy_compiler_options(()), "--device-as-default-execution-space")
+    program = nvrtc.createProgram(gpu.source(), "traverse.cu", (), ())
+    try:
+        nvrtc.compileProgram(program, (*options, f"-arch={architecture}", "--ptxas-options=--warn-on-spills"))
+    finally:
+        assert not nvrtc.getProgramLog(program).strip("\0\n ")
+    binary = nvrtc.getCUBIN(program)
+    nvrtc.destroyProgram(program)
+    assert all(f".text.{name}\0".encode() in binary for name in gpu.KERNEL_NAMES)
+
+
+def mutated(name):
+    old, new = MUTANTS[name]
+    assert gpu.source().count(old) == 1
+    return gpu.source().replace(old, new)
+
+
+def trial(built, seed=0, prefix=(), **environment):
+    command = [*prefix, sys.executable, "-m", "tests.kernels.emulation.trial", built, str(seed)]
+    environment = os.environ | environment | {"PYTHONPATH": str(ROOT / "src"), "OPENBLAS_NUM_THREADS": "1"}
+    return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=240)
+
+
+@pytest.fixture
+def sanitized_trial(compiler, tmp_path, unavailable):
+    def run(source, sanitizer):
+        name = {"thread": "libtsan.so", "address": "libasan.so"}[sanitizer]
+        runtime = subprocess.check_output([compiler, f"-print-file-name={name}"], text=True).strip()
+        if runtime == name:
+            unavailable(f"{name} is not installed")
+        built = library.build(compiler, source, tmp_path, sanitizer)
+        # The sanitizers' shadow memory collides with widely randomized addresses.
+        prefix = [require("setarch"), "-R", "env", f"LD_PRELOAD={runtime}"]
+        return trial(built, prefix=prefix, TSAN_OPTIONS="halt_on_error=1", ASAN_OPTIONS="detect_leaks=0")
+
+    return run
+
+
+@pytest.mark.parametrize("sanitizer", ["thread", "address"])
+def test_sanitizers_find_nothing(sanitized_trial, sanitizer):
+    result = sanitized_trial(gpu.source(), sanitizer)
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize(
+    ("mutant", "sanitizer", "finding"),
+    [
+        ("non-atomic decrement", "thread", "ThreadSanitizer: data race"),
+        ("one node too many", "address", "AddressSanitizer: heap-buffer-overflow"),
+    ],
+)
+def test_sanitizers_catch(sanitized_trial, mutant, sanitizer, finding):
+    result = sanitized_trial(mutated(mutant), sanitizer)
+    assert result.returncode != 0
+    assert finding in result.stderr
+
+
+def test_the_seeded_trial_passes_the_real_source(fibres):
+    result = trial(fibres)
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("mutant", [name for name in MUTANTS if "barrier" in name or "tallies" in name])
+def test_a_seeded_schedule_catches(compiler, tmp_path, mutant):
+    result = trial(library.build(compiler, mutated(mutant), tmp_path))
+    crashed = result.returncode < 0
+    assert crashed or "emulation: " in result.stderr
