@@ -6,14 +6,14 @@ from pathlib import Path
 
 from burnish.pipeline.errors import BadInputError
 from burnish.pipeline.options import Options
-from burnish.pipeline.verify.noise import measure_noise
+from burnish.pipeline.verify.noise import run_nudged
 from burnish.pipeline.verify.ports import Port
 from burnish.pipeline.verify.runtime import RuntimeFailureError, Session, Values
 from burnish.pipeline.verify.search import Search
 from burnish.pipeline.verify.trial import Trial, arrays
 
 _TRIALS = 2
-_REDRAWS = 3
+_REDRAWS = 2
 
 
 @dataclass(frozen=True)
@@ -38,35 +38,33 @@ def run_original(
 ) -> Baseline:
     try:
         with Session(path, seeded=seeded) as session:
-            baseline = _find_trials(session, ports, options, supplied)
-            if not seeded:
-                for trial in baseline.trials if options.atol is None else ():
-                    trial.noise = measure_noise(session, trial, half=options.fp16)
+            baseline = _find_trials(Search(session, ports, options, seeded=seeded), options, supplied)
+            if not seeded or not baseline.trials:
                 return baseline
+            dropped = session.runs > len(baseline.trials)
             baseline.random_sizes = _random_sizes(session, baseline.trials)
-            if session.runs == len(baseline.trials) * (1 + _REDRAWS) or not baseline.trials:
-                return baseline
-        # Attempts that were dropped have used up draws, which the result's session will still have.
+        # Every run uses up draws, and only a new session starts from the seed again.
+        if dropped:
+            with Session(path, seeded=True) as session:
+                for trial in baseline.trials:
+                    trial.outputs = session.run(trial.feed)
         with Session(path, seeded=True) as session:
             for trial in baseline.trials:
-                trial.outputs = session.run(trial.feed)
+                trial.nudged = run_nudged(session, trial.feed, half=options.fp16)
         return baseline
     except RuntimeFailureError as error:
         return Baseline(obstacle=f"the original cannot be run: {error}")
 
 
-def _find_trials(
-    session: Session, ports: list[Port], options: Options, supplied: Supplied | None
-) -> Baseline:
+def _find_trials(search: Search, options: Options, supplied: Supplied | None) -> Baseline:
     trials = []
     if supplied:
         try:
-            trial = Trial(supplied.name, supplied.feed, session.run(supplied.feed))
+            trial = search.run(supplied.name, supplied.feed)
             trials = [] if trial.is_blank() else [trial]
         except RuntimeFailureError as error:
             if options.verify_inputs is not None:
                 raise BadInputError(f"the original does not run on {supplied.name}: {error}") from None
-    search = Search(session, ports, options)
     trials += itertools.islice(search.trials(), _TRIALS - len(trials))
     if trials:
         return Baseline(trials)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from burnish.pipeline.verify.noise import allowance, is_as_large, movement
 from burnish.pipeline.verify.tolerance import Tolerance
 from burnish.pipeline.verify.trial import is_float
 
@@ -19,6 +20,8 @@ class Kind(Enum):
     VALUE = auto()
     TIE = auto()
     """So few integers differ that rounding may have tipped a near tie."""
+    CHAOS = auto()
+    """The original misses the tolerance by about as much when the last bits of its inputs change."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class Comparison:
         self.atol = tolerance.atol or 0.0
         """The widest absolute tolerance that any output was given."""
 
-    def difference(self, wanted: Any, got: Any, noise: float = 0.0) -> Difference | None:
+    def difference(self, wanted: Any, got: Any, nudged: Any = None) -> Difference | None:
         if _type_name(wanted) != _type_name(got):
             return Difference(Kind.TYPE, f"is {_type_name(got)}, not {_type_name(wanted)}")
         if wanted is None:
@@ -45,21 +48,19 @@ class Comparison:
         if isinstance(wanted, dict):
             if wanted.keys() != got.keys():
                 return Difference(Kind.SIZE, "has other keys")
-            return self._of_arrays(
-                np.array([*wanted.values()]), np.array([got[key] for key in wanted]), noise
-            )
+            return self.difference(np.array([*wanted.values()]), np.array([got[key] for key in wanted]))
         if isinstance(wanted, list):
             if len(wanted) != len(got):
                 return Difference(Kind.SIZE, f"has {len(got)} items, not {len(wanted)}")
             found = filter(None, map(self.difference, wanted, got))
             return min(found, key=lambda difference: difference.kind.value, default=None)
-        return self._of_arrays(wanted, got, noise)
+        return self._of_arrays(wanted, got, nudged)
 
-    def _of_arrays(self, wanted: NDArray[Any], got: NDArray[Any], noise: float) -> Difference | None:
+    def _of_arrays(self, wanted: NDArray[Any], got: NDArray[Any], nudged: Any) -> Difference | None:
         if wanted.shape != got.shape:
             kind = Kind.SIZE if wanted.ndim == got.ndim else Kind.TYPE
             return Difference(kind, f"has shape {list(got.shape)}, not {list(wanted.shape)}")
-        return self._of_floats(wanted, got, noise) if is_float(wanted) else self._of_exact(wanted, got)
+        return self._of_floats(wanted, got, nudged) if is_float(wanted) else self._of_exact(wanted, got)
 
     def _of_exact(self, wanted: NDArray[Any], got: NDArray[Any]) -> Difference | None:
         wrong = np.flatnonzero(wanted != got)
@@ -71,10 +72,10 @@ class Comparison:
         return Difference(kind, _describe(wanted, wrong.size, first, values))
 
     @np.errstate(all="ignore")
-    def _of_floats(self, wanted: NDArray[Any], got: NDArray[Any], noise: float) -> Difference | None:
+    def _of_floats(self, wanted: NDArray[Any], got: NDArray[Any], nudged: Any) -> Difference | None:
         wide = np.float64 if wanted.itemsize == 8 else np.float32
         before, after = wanted.ravel().astype(wide, copy=False), got.ravel().astype(wide, copy=False)
-        atol = self._tolerance.absolute(before, noise)
+        atol = self._tolerance.absolute(before)
         self.atol = max(self.atol, atol)
         unequal = np.flatnonzero((before != after) & ~(np.isnan(before) & np.isnan(after)))
         if not unequal.size:
@@ -83,6 +84,13 @@ class Comparison:
         distances = np.abs(after[unequal].astype(np.float64) - expected)
         allowed = atol + self._tolerance.rtol * np.abs(expected)
         wrong = ~np.isfinite(distances) | (distances > allowed)
+        kind = Kind.VALUE
+        if wrong.any() and isinstance(nudged, np.ndarray) and nudged.shape == wanted.shape:
+            moved = movement(before, nudged.ravel())
+            if (moved > atol + self._tolerance.rtol * np.abs(before)).any() and is_as_large(moved, distances):
+                kind = Kind.CHAOS
+            allowed += allowance(moved)[unequal]
+            wrong = ~np.isfinite(distances) | (distances > allowed)
         if not wrong.any():
             self.largest = max(self.largest, float(distances.max()))
             return None
@@ -91,7 +99,7 @@ class Comparison:
         values = f"{after[at]:.7g}, not {before[at]:.7g}"
         if np.isfinite(distances[worst]):
             values += f" (off by {distances[worst]:.3g}, where {allowed[worst]:.3g} is allowed)"
-        return Difference(Kind.VALUE, _describe(wanted, int(wrong.sum()), at, values))
+        return Difference(kind, _describe(wanted, int(wrong.sum()), at, values))
 
 
 def _type_name(value: Any) -> str:

@@ -1,12 +1,14 @@
 """Finds generated inputs on which a model runs and gives something to compare."""
 
 import itertools
+import math
 import time
 from collections.abc import Callable, Iterable, Iterator
 
 from burnish.pipeline.options import Options
+from burnish.pipeline.verify.noise import error_gain, run_nudged
 from burnish.pipeline.verify.ports import Port
-from burnish.pipeline.verify.runtime import RuntimeFailureError, Session
+from burnish.pipeline.verify.runtime import RuntimeFailureError, Session, Values
 from burnish.pipeline.verify.sizes import Layout, Sizes
 from burnish.pipeline.verify.trial import Trial
 from burnish.pipeline.verify.values import CannotGenerateError, Style, generate
@@ -15,14 +17,18 @@ MOST_LAYOUTS = 100
 SEARCH_SECONDS = 120.0
 _RANKS = (2, 1, 4, 3, 0)
 _MOST_BLANKS = 4
+# Far from what it was trained on, a model can blow rounding errors up until no comparison holds.
+_STEADY_GAIN = 4096
 
 
 class Search:
     """Tries each style of values on a bounded list of sizes."""
 
-    def __init__(self, session: Session, ports: list[Port], options: Options) -> None:
+    def __init__(self, session: Session, ports: list[Port], options: Options, *, seeded: bool) -> None:
         self._session = session
         self._ports = ports
+        self._half = options.fp16
+        self._seeded = seeded
         ranks = _RANKS if any(port.dims is None for port in ports) else _RANKS[:1]
         self._sizes = [Sizes(ports, options, rank) for rank in ranks]
         self._deadline = time.monotonic() + SEARCH_SECONDS
@@ -42,6 +48,13 @@ class Search:
         if second := second or self._find(1, lambda: [taken]):
             yield second[0]
 
+    def run(self, origin: str, feed: Values) -> Trial:
+        trial = Trial(origin, feed, self._session.run(feed))
+        # A second run of a random model would show its next draws, not its rounding.
+        if not self._seeded:
+            trial.nudged = run_nudged(self._session, feed, half=self._half)
+        return trial
+
     def _layouts(self, setting: int) -> Iterator[Layout]:
         # Ranks take turns, so that each gets its likeliest plans.
         turns = itertools.zip_longest(*(sizes.plans() for sizes in self._sizes))
@@ -55,30 +68,37 @@ class Search:
                     return
 
     def _find(self, setting: int, layouts: Callable[[], Iterable[Layout]]) -> tuple[Trial, Layout] | None:
-        spoilt = None
+        best, least_gain = None, math.inf
         for style in Style:
-            blanks = 0
-            for layout in layouts():
-                if blanks == _MOST_BLANKS or time.monotonic() > self._deadline:
-                    break
-                trial = self._attempt(layout, style, setting)
-                if trial is None:
-                    continue
-                if trial.is_blank():
-                    self.obstacle = self.obstacle or "the original gives nothing but NaN or empty outputs"
-                    blanks += 1
-                elif trial.is_spoilt():
-                    # Other values may avoid the NaN; other sizes hardly will.
-                    spoilt = spoilt or (trial, layout)
-                    break
-                else:
+            # Ones and zeros show so little that they are worse than any values that gave numbers.
+            if style in (Style.ONES, Style.ZEROS) and least_gain < math.inf:
+                break
+            if found := self._first_with_outputs(layouts(), style, setting):
+                gain = math.inf if found[0].is_spoilt() else error_gain(found[0], half=self._half)
+                if best is None or gain < least_gain:
+                    best, least_gain = found, gain
+            if least_gain < _STEADY_GAIN:
+                break
+        return best
+
+    def _first_with_outputs(
+        self, layouts: Iterable[Layout], style: Style, setting: int
+    ) -> tuple[Trial, Layout] | None:
+        blanks = 0
+        for layout in layouts:
+            if blanks == _MOST_BLANKS or time.monotonic() > self._deadline:
+                break
+            if trial := self._attempt(layout, style, setting):
+                if not trial.is_blank():
                     return trial, layout
-        return spoilt
+                self.obstacle = self.obstacle or "the original gives nothing but NaN or empty outputs"
+                blanks += 1
+        return None
 
     def _attempt(self, layout: Layout, style: Style, setting: int) -> Trial | None:
         try:
             feed = generate(self._ports, layout, style, setting)
-            return Trial("generated inputs", feed, self._session.run(feed))
+            return self.run("generated inputs", feed)
         except (CannotGenerateError, RuntimeFailureError) as error:
             self.obstacle = self.obstacle or str(error)
             return None

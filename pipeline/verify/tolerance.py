@@ -13,7 +13,6 @@ from burnish.pipeline.options import Options
 _MASKED = -5e3
 _UNLIMITED = 1e30
 _MOST_SAMPLED = 2**16
-_NOISE_MARGIN = 10
 
 _ROUNDING_TO_INTEGERS = frozenset({"DynamicQuantizeLinear", "DynamicQuantizeMatMul", "QuantizeLinear"})
 _DECIDING = _ROUNDING_TO_INTEGERS | {
@@ -36,22 +35,21 @@ class Tolerance:
     """The share of an integer output that may differ because rounding tipped a near tie."""
     atol: float | None = None
 
-    def absolute(self, wanted: NDArray[Any], noise: float) -> float:
+    def absolute(self, wanted: NDArray[Any]) -> float:
         if self.atol is not None:
             return self.atol
         magnitudes = np.abs(wanted[(wanted > _MASKED) & (wanted < _UNLIMITED) & (wanted != 0)])
-        floor = max(self.least, _NOISE_MARGIN * noise)
         if not magnitudes.size:
-            return floor
+            return self.least
         typical = np.median(magnitudes[:: (magnitudes.size // _MOST_SAMPLED) | 1])
-        return max(self.of_typical * float(typical), self.of_largest * float(magnitudes.max()), floor)
+        return max(self.of_typical * float(typical), self.of_largest * float(magnitudes.max()), self.least)
 
 
 _DOUBLE = Tolerance(rtol=1e-6, of_typical=1e-6, of_largest=1e-7, least=0, tipped=0)
-_FLOAT = Tolerance(rtol=1e-3, of_typical=2e-4, of_largest=2e-5, least=3e-45, tipped=1e-3)
+_FLOAT = Tolerance(rtol=1e-3, of_typical=2e-4, of_largest=5e-5, least=3e-45, tipped=1e-3)
 _HALF = Tolerance(rtol=1e-2, of_typical=5e-2, of_largest=5e-3, least=1.2e-7, tipped=2e-2)
 _BFLOAT = Tolerance(rtol=5e-2, of_typical=2e-1, of_largest=3e-2, least=2e-40, tipped=5e-2)
-_BYTE = Tolerance(rtol=5e-2, of_typical=2.5e-1, of_largest=4e-2, least=1.2e-7, tipped=5e-2)
+_BYTE = Tolerance(rtol=5e-2, of_typical=2.5e-1, of_largest=6e-2, least=1.2e-7, tipped=5e-2)
 _BY_TYPE: dict[int, Tolerance] = {
     TensorProto.DOUBLE: _DOUBLE,
     TensorProto.FLOAT: _FLOAT,

@@ -17,8 +17,8 @@ class Trial:
     origin: str
     feed: Values
     outputs: Values
-    noise: dict[str, float] = field(default_factory=dict)
-    """How far each output moves when the inputs are rounded differently."""
+    nudged: Values = field(default_factory=dict)
+    """The outputs once more, with the last bits of the inputs changed; empty if that was not tried."""
 
     def is_blank(self) -> bool:
         """Whether the outputs hold no value but NaN, and so would agree with any model's."""

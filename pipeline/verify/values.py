@@ -24,9 +24,16 @@ class Style(Enum):
     """From the values that show the most to those that run on the most models."""
 
     VARIED = auto()
+    FAINT = auto()
+    """As varied, but with floats a tenth as large."""
     SMALL = auto()
+    """Floats between 0 and 1, integers 0 and 1, and nothing masked or absent."""
     ONES = auto()
     ZEROS = auto()
+
+    @property
+    def varied(self) -> bool:
+        return self in (Style.VARIED, Style.FAINT)
 
 
 class CannotGenerateError(Exception):
@@ -58,7 +65,7 @@ class _Maker:
             case "sequence_type":
                 return [self.value(declared.sequence_type.elem_type) for _ in range(3 - self.setting)]
             case "optional_type":
-                absent = self.setting == 1 and self.style == Style.VARIED
+                absent = self.setting == 1 and self.style.varied
                 return None if absent else self.value(declared.optional_type.elem_type)
             case "map_type":
                 words = self.port.words or _WORDS
@@ -89,14 +96,14 @@ class _Maker:
     def _mask(self, shape: tuple[int, ...]) -> Any:
         """The last row is padded, so that ignoring the mask shows; no row is all padding."""
         mask = np.ones(shape, np.int8)
-        if self.style == Style.VARIED and mask.size and shape[-1] > 1:
+        if self.style.varied and mask.size and shape[-1] > 1:
             mask.reshape(-1, shape[-1])[-1, -max(shape[-1] // 3, 1) :] = 0
         return mask
 
     def _flags(self, shape: tuple[int, ...]) -> Any:
         if math.prod(shape) == 1:
             # Each setting takes another branch.
-            return (self.setting == 0) == (self.style == Style.VARIED)
+            return (self.setting == 0) == self.style.varied
         return self.random.random(shape) < 0.7
 
     def _integers(self, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Any:
@@ -137,4 +144,4 @@ class _Maker:
             return self.random.uniform(0.5, 1, shape)
         if self.style == Style.SMALL:
             return 0.1 + 0.8 * self.random.random(shape, np.float32)
-        return self.random.standard_normal(shape, np.float32)
+        return self.random.standard_normal(shape, np.float32) * (0.1 if self.style == Style.FAINT else 1)

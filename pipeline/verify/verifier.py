@@ -18,6 +18,11 @@ from burnish.pipeline.verify.supplied import read_supplied
 from burnish.pipeline.verify.tolerance import choose_tolerance
 from burnish.pipeline.verify.trial import Trial
 
+_EXCUSES = {
+    Kind.TIE: "rounding may have tipped a near tie",
+    Kind.CHAOS: "the original moves about as much when the last bits of its inputs change",
+}
+
 
 class Mismatch(VerificationError):  # noqa: N818
     """The result differs from the original, or does not run where the original does."""
@@ -93,7 +98,8 @@ class Verifier:
         for name, wanted in trial.outputs.items():
             if name not in outputs:
                 raise Mismatch(f"output {name!r} is missing from the result")
-            difference = comparison.difference(wanted, outputs[name], trial.noise.get(name, 0.0))
+            nudged = trial.nudged.get(name) if self._options.atol is None else None
+            difference = comparison.difference(wanted, outputs[name], nudged)
             if difference is None:
                 continue
             finding = f"on {trial}, output {name!r} {difference.text}"
@@ -107,4 +113,4 @@ class Verifier:
         random_value = difference.kind in (Kind.VALUE, Kind.TIE) and name in self._subject.random_outputs
         if random_value or (difference.kind == Kind.SIZE and name in self._baseline.random_sizes):
             return "its random operators had the same seed, but may draw in another order"
-        return "rounding may have tipped a near tie" if difference.kind == Kind.TIE else None
+        return _EXCUSES.get(difference.kind)

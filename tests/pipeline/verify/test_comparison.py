@@ -65,16 +65,41 @@ def test_only_a_few_labels_can_be_put_down_to_ties():
     assert kind(labels, labels + (places < 3), operators=["Gather"]) == Kind.VALUE
 
 
+def test_a_jump_that_the_original_makes_too_excuses_no_more_than_its_like():
+    wanted, places = np.ones(1000, np.float32), np.arange(1000)
+    nudged = wanted + (places == 0)
+    comparison = Comparison(choose_tolerance(frozenset(), frozenset(), Options()))
+    assert comparison.difference(wanted, nudged, nudged) is None
+    assert comparison.difference(wanted, wanted + (places == 500), nudged).kind == Kind.CHAOS
+    assert comparison.difference(wanted, wanted + (places > 500), nudged).kind == Kind.VALUE
+    assert comparison.difference(wanted, wanted + (places == 500), wanted).kind == Kind.VALUE
+
+
 def test_an_output_that_is_all_rounding_error_may_change(check):
     interface = "g (float[32, 100] x) => (float[32, 1] y) <int64[1] last = {1}>"
     mean = "m = ReduceMean(x, last)"
     original = f"{interface} {{ {mean}  c = Sub(x, m)  y = ReduceMean(c, last) }}"
     verification = check(original, f"{interface} {{ {mean}  y = Sub(m, m) }}")
     assert verification.status == "verified"
-    assert 0 < verification.max_difference < verification.atol < 1e-6
+    assert 0 < verification.max_difference < 1e-6
 
 
 def test_an_output_that_is_tiny_but_exact_may_not(check):
     graph = "g (float[32] x) => (float[32] y) <float k = {{{}}}> {{ y = Mul(x, k) }}"
     with pytest.raises(Mismatch):
         check(graph.format("1e-9"), graph.format("1.01e-9"))
+
+
+def test_a_set_tolerance_is_not_widened_for_rounding_error(check):
+    graph = "g (float[99] x) => (float[99] y) <float k = {{{}}}> {{ y = Mul(x, k) }}"
+    assert check(graph.format("1"), graph.format("1.0000002"), rtol=0).status == "verified"
+    with pytest.raises(Mismatch):
+        check(graph.format("1"), graph.format("1.0000002"), rtol=0, atol=0)
+
+
+def test_inputs_that_make_a_model_chaotic_are_passed_over(check):
+    graph = """g (float[999] x) => (float[999] y) <float k = {{{}}}> {{
+        a = Mul(x, k)  e = Exp(a)  y = Sin(e) }}"""
+    verification = check(graph.format("8"), graph.format("8.000001"))
+    assert verification.status == "verified"
+    assert verification.max_difference < 1e-4

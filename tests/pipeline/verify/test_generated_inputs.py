@@ -4,7 +4,8 @@ from burnish.pipeline.verify.formulas import parse_formula
 from burnish.pipeline.verify.verifier import Mismatch
 
 # The Reshape fails unless the mask is exactly as long as the cache and the tokens together.
-CACHE = """g (int64[{batch}, {seq}] a, float[{batch}, {total}] b, float[{batch}, {past}] c) => (float[?, ?] y) {{
+CACHE = """g (int64[{batch}, {seq}] a, float[{batch}, {total}] b, float[{batch}, {past}] c)
+    => (float[?, ?] y) {{
     tokens = Cast<to = 1>(a)  joined = Concat<axis = 1>(c, tokens)
     target = Shape(b)  fitted = Reshape(joined, target)  y = Mul(fitted, b) }}"""
 
@@ -14,8 +15,10 @@ DEMANDING = {
     "formula for one token": CACHE.format(batch="n", seq="s", past="past", total='"past + 1"'),
     "cache without hints": CACHE.format(batch="s0", seq="s1", past="s2", total="s3"),
     "cache without names": CACHE.format(batch="?", seq="?", past="?", total="?"),
-    "even size": """g (float["2*half"] x) => (float[?, 2] y) <int64[2] to = {-1, 2}> { y = Reshape(x, to) }""",
-    "multiple of 32": """g (float[n, 3, ?, ?] x) => (float[?, ?, ?, ?] y) { y = SpaceToDepth<blocksize = 32>(x) }""",
+    "even size": """g (float["2*half"] x) => (float[?, 2] y) <int64[2] to = {-1, 2}> {
+        y = Reshape(x, to) }""",
+    "multiple of 32": """g (float[n, 3, ?, ?] x) => (float[?, ?, ?, ?] y) {
+        y = SpaceToDepth<blocksize = 32>(x) }""",
     "only 224": """g (float[1, 1, height, width] x) => (float[7, ?] y) <int64[2] to = {7, 7168}> {
         y = Reshape(x, to) }""",
     "features from a weight": """g (float[?, ?] x) => (float[?, 1] y)
