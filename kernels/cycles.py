@@ -13,6 +13,9 @@ def cycle_among(edges: Edges, stuck: npt.NDArray[np.bool_]) -> CycleError:
     blocking = stuck[edges.src]
     blocker = np.full(edges.num_nodes, edges.num_nodes, np.int32)
     np.minimum.at(blocker, edges.dst[blocking], edges.src[blocking])
+    if (blocker[stuck] == edges.num_nodes).any():
+        # Only a faulty device gets here, and the walk would leave its arrays.
+        raise RuntimeError("the sort left out a node that waits for nothing")
     path = np.empty(np.count_nonzero(stuck), np.int32)
     start, end = _WALK_UNTIL_REPEAT.run(len(path) // 3, blocker, int(stuck.argmax()), path)
     return cycle_from_backward_path(path[start:end])

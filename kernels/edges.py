@@ -71,6 +71,9 @@ def _check(name: str, ids: Array, num_nodes: int) -> None:
         raise ValueError(f"{name} must hold integers, not {ids.dtype}")
     if ids.size > MAX_EDGES:
         raise ValueError(f"{name} has {ids.size:,} entries; the limit is {MAX_EDGES:,}")
+    # Read as unsigned, a negative id of 32 bits or more is past any limit, so one pass will do.
+    if ids.dtype.itemsize >= 4 and int(ids.view(ids.dtype.str.replace("i", "u")).max()) < num_nodes:
+        return
     for extreme in (int(ids.min()), int(ids.max())):
         if not 0 <= extreme < num_nodes:
             raise ValueError(f"{name} holds the id {extreme}, out of range for {num_nodes:,} nodes")

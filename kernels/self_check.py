@@ -4,7 +4,6 @@ import numpy as np
 
 from burnish.kernels import cpu
 from burnish.kernels.edges import Edges, checked_edges
-from burnish.kernels.errors import CycleError
 from burnish.kernels.gpu import Gpu
 
 WIDTH = 5000
@@ -15,10 +14,9 @@ def agrees_with_cpu(gpu: Gpu) -> bool:
     edges = _sample()
     starts = edges.src[:1]
     expected = (*cpu.sort(edges), cpu.search(edges, starts))
-    try:
-        found = gpu.sort(edges, False).arrays + gpu.search(edges, starts, False).arrays
-    except CycleError:
-        return False
+    found = (
+        gpu.sort(edges, may_hand_over=False).arrays + gpu.search(edges, starts, may_hand_over=False).arrays
+    )
     return all(map(np.array_equal, found, expected))
 
 

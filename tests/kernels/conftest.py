@@ -47,3 +47,13 @@ def emulated(fibres, cold_cuda, monkeypatch):
     monkeypatch.setattr(gpu, "PIECE_SIZE", 40)
     monkeypatch.setattr(self_check, "WIDTH", 130)
     return cupy
+
+
+@pytest.fixture
+def hardware():
+    """The real CuPy. A missing GPU skips the test, in CI too, but one that does not work fails it."""
+    cupy = pytest.importorskip("cupy")
+    if not cupy.cuda.is_available():
+        pytest.skip("no NVIDIA GPU")
+    devices.check_gpu()
+    return cupy

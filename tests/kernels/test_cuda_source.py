@@ -3,12 +3,14 @@
 import os
 import subprocess
 import sys
+from importlib import import_module
 from importlib.util import find_spec
 
 import pytest
 
 from burnish.kernels import gpu
 from tests.kernels.emulation import library
+from tests.kernels.emulation.fake_cupy import FakeCupy, Kernel
 from tests.tools import ROOT, require
 
 MUTANTS = {
@@ -21,10 +23,32 @@ MUTANTS = {
 }
 
 
-@pytest.mark.parametrize("architecture", ["sm_75", "sm_90", "sm_120"])
-def test_nvrtc_compiles_it_as_cupy_would(architecture, unavailable):
+@pytest.fixture
+def real_cupy(unavailable):
+    """Needs no GPU."""
     if find_spec("cupy") is None:
         unavailable("CuPy is not installed; it comes with the extra cuda-test")
+    return import_module("cupy")
+
+
+def test_the_fake_cupy_offers_nothing_that_the_real_one_lacks(real_cupy, fibres):
+    fake = FakeCupy(fibres)
+    for fake_part, real_part in [
+        (FakeCupy, real_cupy),
+        (fake.cuda, real_cupy.cuda),
+        (fake.cuda.driver, real_cupy.cuda.driver),
+        (fake.cuda.runtime, real_cupy.cuda.runtime),
+        (fake.cuda.Device(), real_cupy.cuda.Device),
+        (fake.ndarray, real_cupy.ndarray),
+        (fake.get_default_memory_pool(), real_cupy.cuda.MemoryPool),
+        (fake.RawModule(code="-", enable_cooperative_groups=True), real_cupy.RawModule),
+        (Kernel, real_cupy.RawKernel),
+    ]:
+        assert {name for name in dir(fake_part) if not name.startswith("_")} <= set(dir(real_part))
+
+
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_90", "sm_120"])
+def test_nvrtc_compiles_it_as_cupy_would(real_cupy, architecture):
     from cupy._core.core import assemble_cupy_compiler_options
     from cupy.cuda import nvrtc
 

@@ -59,6 +59,9 @@ class DeviceArray:
     def astype(self, dtype, order="K", copy=True):
         return DeviceArray(self.values.astype(dtype, order=order, copy=copy))
 
+    def view(self, dtype):
+        return DeviceArray(self.values.view(dtype))
+
     def cumsum(self, dtype=None):
         return DeviceArray(self.values.cumsum(dtype=dtype))
 
