@@ -26,7 +26,7 @@ from benchmarks import dags  # noqa: E402
 from burnish import kernels  # noqa: E402
 from burnish.kernels import devices, edges  # noqa: E402
 
-WARM_UP_NODES = 100_000
+WARM_UP_NODES = 200_000
 SECONDS_OF_REPEATS = 3.0
 PEERS = ("igraph", "rustworkx")
 CPU_CONTENDERS = ("cpu", *PEERS)
@@ -88,7 +88,7 @@ def measure(figure: Figure, graph: Path, repeats: int) -> None:
     sort = CONTENDERS[figure.contender]
     if figure.contender not in CPU_CONTENDERS:
         devices.check_gpu()
-    for family in ("random", "chain"):  # `auto` runs the CPU's loops only for the second.
+    for family in ("random", "chain"):  # Between them they load every loop.
         sort(*dags.make(family, WARM_UP_NODES), WARM_UP_NODES)
     src, dst = given = np.load(graph)
     if figure.contender == "cuda-resident":

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from burnish.kernels import memory
 from burnish.kernels.edges import Edges, Ids
 from burnish.kernels.jit import Loop, prefetch, unsigned, worth_compiling
 
@@ -24,10 +25,9 @@ def is_worth_compiling(edges: Edges) -> bool:
 
 
 def adjacency(edges: Edges, compiled: bool) -> Adjacency:
-    # Arrays come from NumPy, which asks for huge pages; Numba's allocator does not.
     offsets = occurrences(edges.src, edges.num_nodes + 1, compiled)
     if compiled:
-        successors = np.empty(edges.count, np.int32)
+        successors = memory.zeros(edges.count)
         _FILL_ROWS.compiled(edges.src, edges.dst, offsets, successors)
         return Adjacency(offsets, successors)
     return Adjacency(offsets.cumsum(dtype=np.int32) - offsets, edges.dst[edges.src.argsort(kind="stable")])
@@ -37,7 +37,7 @@ def occurrences(ids: Ids, size: int, compiled: bool) -> Ids:
     """How often each id below `size` occurs."""
     if not compiled:
         return np.bincount(ids, minlength=size).astype(np.int32)
-    counts = np.zeros(size, np.int32)
+    counts = memory.zeros(size)
     _COUNT.compiled(ids, counts)
     return counts
 

@@ -9,10 +9,12 @@ from typing import NamedTuple
 import numpy as np
 import numpy.typing as npt
 
+from burnish.kernels import memory
 from burnish.kernels.adjacency import AHEAD, Adjacency, adjacency, is_worth_compiling, occurrences
 from burnish.kernels.cycles import cycle_among
 from burnish.kernels.edges import Edges, Ids
 from burnish.kernels.jit import Loop, prefetch, unsigned, worth_compiling
+from burnish.kernels.lookahead import descendants_to_prefetch
 
 UNREACHED = -1
 _WIDE = 32
@@ -42,13 +44,15 @@ def sort(edges: Edges) -> tuple[Ids, Ids]:
 
 def search(edges: Edges, starts: Ids) -> npt.NDArray[np.bool_]:
     """The mask of nodes that can be reached from `starts`."""
-    waiting = np.ones(edges.num_nodes, np.int32)
+    waiting = memory.zeros(edges.num_nodes)
+    waiting.fill(1)
     waiting[starts] = 0
     return np.not_equal(_traverse(edges, waiting, is_worth_compiling(edges)), UNREACHED)
 
 
 def _traverse(edges: Edges, waiting: Ids, compiled: bool) -> Ids:
-    levels = np.full(edges.num_nodes, UNREACHED, np.int32)
+    levels = memory.zeros(edges.num_nodes)
+    levels.fill(UNREACHED)
     frontier = (waiting == 0).nonzero()[0].astype(np.int32)
     return finish(Traversal(adjacency(edges, compiled), waiting, levels, frontier, 0), compiled)
 
@@ -60,10 +64,11 @@ def finish(traversal: Traversal, compiled: bool) -> Ids:
         offsets, successors = graph.offsets.tolist(), graph.successors.tolist()
         _advance_plainly(offsets, successors, waiting.tolist(), levels.data, frontier.tolist(), level)
         return levels
+    ahead = descendants_to_prefetch(graph, frontier)
     # One spare slot, since a node is stored before it is known to be ready.
-    queue = np.empty(len(levels) + 1, np.int32)
+    queue = memory.zeros(len(levels) + 1)
     queue[: len(frontier)] = frontier
-    _ADVANCE.compiled(*graph, waiting, levels, queue, len(frontier), level, np.empty(_BATCH, np.int32))
+    _ADVANCE.compiled(*graph, waiting, levels, queue, len(frontier), level, np.empty(_BATCH, np.int32), ahead)
     return levels
 
 
@@ -74,8 +79,8 @@ def ordered(edges: Edges, levels: Ids) -> tuple[Ids, Ids]:
     # NumPy's stable sort gets through some twenty nodes in a step.
     if not worth_compiling(len(levels) // 20):
         return levels.argsort(kind="stable").astype(np.int32), levels
-    order = np.empty_like(levels)
-    _ORDER.compiled(levels, np.zeros(levels.max(initial=0) + 1, np.int32), order)
+    order = memory.zeros(len(levels))
+    _ORDER.compiled(levels, memory.zeros(int(levels.max(initial=0)) + 1), order)
     return order, levels
 
 
@@ -101,14 +106,22 @@ def _advance_plainly(
 
 
 def _advance(
-    offsets: Ids, successors: Ids, waiting: Ids, levels: Ids, queue: Ids, tail: int, level: int, batch: Ids
+    offsets: Ids,
+    successors: Ids,
+    waiting: Ids,
+    levels: Ids,
+    queue: Ids,
+    tail: int,
+    level: int,
+    batch: Ids,
+    ahead: Ids,
 ) -> None:
     """The current level is `queue[head:tail]`, and the next is appended behind it."""
     head = 0
     while head < tail:
         if tail - head < _WIDE:
             head, tail, level = _advance_while_narrow(
-                offsets, successors, waiting, levels, queue, head, tail, level
+                offsets, successors, waiting, levels, queue, head, tail, level, ahead
             )
         else:
             end = _advance_wide(offsets, successors, waiting, levels, queue, head, tail, level, batch)
@@ -116,14 +129,28 @@ def _advance(
 
 
 def _advance_while_narrow(
-    offsets: Ids, successors: Ids, waiting: Ids, levels: Ids, queue: Ids, head: int, tail: int, level: int
+    offsets: Ids,
+    successors: Ids,
+    waiting: Ids,
+    levels: Ids,
+    queue: Ids,
+    head: int,
+    tail: int,
+    level: int,
+    ahead: Ids,
 ) -> tuple[int, int, int]:
-    """With nothing further on to fetch, each level at least asks for all of its own memory at once."""
+    """Each level asks for all of its memory before it uses any, so that at least its own misses overlap."""
     while 0 < tail - head < _WIDE:
         level_end = tail
         for position in range(head, level_end):
             node = unsigned(queue[unsigned(position)])
             levels[node] = level
+            if len(ahead):
+                descendant = unsigned(ahead[node])
+                prefetch(ahead, descendant)
+                prefetch(waiting, descendant)
+                prefetch(levels, descendant)
+                prefetch(successors, offsets[descendant])
             for edge in range(offsets[node], offsets[node + 1]):
                 prefetch(waiting, successors[unsigned(edge)])
                 prefetch(offsets, successors[unsigned(edge)])

@@ -2,13 +2,16 @@
 
 from contextlib import suppress
 
-from burnish.kernels import CycleError, depth_first_order, jit, order_from_targets, toposort
+import numpy as np
+
+from burnish.kernels import CycleError, depth_first_order, lookahead, order_from_targets, toposort
 
 
 def precompile() -> None:
     """Runs every loop once. Input is brought into one form, so each has one signature."""
-    jit.worth_compiling(jit.STEPS_WORTH_COMPILED)
-    toposort([0], [1], 2, device="cpu")
+    chain = np.arange(lookahead.MIN_NODES)
+    # This one is large, and after it small graphs run compiled too.
+    toposort(chain[:-1], chain[1:], len(chain), device="cpu")
     order_from_targets([0], [1], 2, [1])
     with suppress(CycleError):
         depth_first_order([0], [0], 1)

@@ -24,13 +24,13 @@ LARGE_GRAPH = """
 import numpy as np
 from contextlib import suppress
 from burnish import kernels
-src = np.arange(100_000)
-kernels.toposort(src, src + 1, 100_001)
-kernels.reachable(src.astype("i4"), src + 1, 100_001, [5])
-kernels.depth_first_order(src, src + 1, 100_001)
-kernels.order_from_targets(src, src + 1, 100_001, [5])
+src = np.arange(200_000)
+kernels.toposort(src, src + 1, 200_001)
+kernels.reachable(src.astype("i4"), src + 1, 200_001, [5])
+kernels.depth_first_order(src, src + 1, 200_001)
+kernels.order_from_targets(src, src + 1, 200_001, [5])
 with suppress(kernels.CycleError):
-    kernels.toposort(src, np.roll(src, 1), 100_000)
+    kernels.toposort(src, np.roll(src, 1), 200_000)
 """
 
 ONE_LOOP = """

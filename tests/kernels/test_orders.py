@@ -102,6 +102,15 @@ def test_a_chain_far_deeper_than_any_call_stack(name):
     assert np.array_equal(WHOLE_GRAPH_ORDERS[name](ids[1:], ids[:-1], num_nodes), ids[::-1])
 
 
+def test_a_large_shuffled_chain_with_shortcuts():
+    ids = np.random.default_rng(0).permutation(300_000)
+    src, dst = np.append(ids[:-1], ids[:-9:50]), np.append(ids[1:], ids[9::50])
+    result = toposort(src, dst, len(ids), device="cpu")
+    assert np.array_equal(result.order, ids)
+    assert np.array_equal(result.levels, ids.argsort())
+    assert np.array_equal(reachable(src, dst, len(ids), ids[[200_000]], "cpu"), result.levels <= 200_000)
+
+
 def test_the_callback_is_asked_once_for_each_needed_node():
     needs = {"app": ["lib", None], "lib": [None, ("tool", 2), None], None: [], ("tool", 2): [None], "x": []}
     calls = Counter()
