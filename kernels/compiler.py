@@ -19,7 +19,7 @@ def compile_with_cache(function: Callable[..., Any], helpers: Iterable[Callable[
     dispatcher: Any = numba.njit(nogil=True)(function)
     # Numba raises when it finds no folder to cache in. Each process then compiles for itself.
     with suppress(RuntimeError):
-        dispatcher._cache = _Cache(function)
+        dispatcher._cache = _Cache(function)  # type: ignore[no-untyped-call]
     return dispatcher
 
 
@@ -27,7 +27,8 @@ class _GivenFolder(caching.UserProvidedCacheLocator):
     """NUMBA_CACHE_DIR even if it is read-only, as a container's precompiled cache is."""
 
     def ensure_cache_path(self) -> None:
-        Path(self.get_cache_path()).mkdir(parents=True, exist_ok=True)
+        folder = self.get_cache_path()  # type: ignore[no-untyped-call]
+        Path(folder).mkdir(parents=True, exist_ok=True)
 
 
 class _Cache(caching.FunctionCache):
@@ -40,7 +41,7 @@ class _Cache(caching.FunctionCache):
 
     def save_overload(self, sig: Any, data: Any) -> None:
         with suppress(OSError):
-            super().save_overload(sig, data)
+            super().save_overload(sig, data)  # type: ignore[no-untyped-call]
 
 
 def _prefetch_instruction(_typing_context: Any, array: Any, index: Any) -> Any:

@@ -7,7 +7,7 @@ import numpy as np
 
 from burnish.kernels import cpu
 from burnish.kernels.adjacency import Adjacency, is_worth_compiling
-from burnish.kernels.edges import Array, Edges, is_on_gpu
+from burnish.kernels.edges import Array, Edges, Ids, is_on_gpu
 
 KERNEL_NAMES = ("count_ids", "fill_rows", "seed", "traverse")
 PIECE_SIZE = 256
@@ -31,6 +31,7 @@ class Outcome(NamedTuple):
 
 class _Levels(NamedTuple):
     levels: Array
+    """Negative where unreached."""
     all_reached_on_gpu: bool
     handed_over_at: int | None
 
@@ -81,7 +82,7 @@ class Gpu:
     def search(self, edges: Edges, starts: Array, may_hand_over: bool) -> Outcome:
         """The mask of nodes that can be reached from `starts`, on the side that the edges came from."""
         found = self._traverse(edges, starts, may_hand_over)
-        return Outcome((beside(edges, found.levels != cpu.UNREACHED),), found.handed_over_at)
+        return Outcome((beside(edges, found.levels >= 0),), found.handed_over_at)
 
     def _traverse(self, edges: Edges, starts: Array | None, may_hand_over: bool) -> _Levels:
         num_nodes = edges.num_nodes
@@ -101,8 +102,11 @@ class Gpu:
             head, tail, _, level = scratch.get()[:4].tolist()
             if head < tail and head - expanded < fair_share:
                 graph = Adjacency(offsets.get(), successors.get())
-                rest = cpu.Traversal(graph, waiting.get(), levels.get(), queue[head:tail].get(), level)
-                return _Levels(cpu.finish(rest, is_worth_compiling(edges)), False, level)
+                state = _waiting_with_levels(waiting.get(), levels.get())
+                finished = cpu.traverse(
+                    graph, state, queue[head:tail].get(), level, is_worth_compiling(edges)
+                )
+                return _Levels(finished, False, level)
         return _Levels(levels, tail == num_nodes, None)
 
     def _prepare(self, edges: Edges, starts: Array | None) -> tuple[Array, Array, Array]:
@@ -139,6 +143,12 @@ def _trial(edges: Edges) -> tuple[int, int]:
     cpu_time = max((edges.num_nodes + edges.count) // _WORK_PER_LEVEL, 1)
     stretch = min(max(cpu_time // _TRIALS, _MIN_LEVELS_PER_LAUNCH), _MAX_LEVELS_PER_LAUNCH)
     return stretch, edges.num_nodes * stretch // cpu_time
+
+
+def _waiting_with_levels(waiting: Ids, levels: Ids) -> Ids:
+    """The CPU keeps both in one array. Here that would race with a search's late arrivals."""
+    np.copyto(waiting, ~levels, where=levels >= 0)
+    return waiting
 
 
 def beside(edges: Edges, array: Array) -> Array:

@@ -39,7 +39,10 @@ def unsigned(index: int) -> int:
 
 
 class Loop(Generic[Result]):
-    """A function over flat arrays and integers that means the same in Python and in Numba."""
+    """A function over flat arrays and integers that means the same in Python and in Numba.
+
+    Keep its helpers and constants in its own file: Numba's cache notices changes to no other.
+    """
 
     def __init__(self, function: Callable[..., Result], *helpers: Callable[..., Any]) -> None:
         self._function = function

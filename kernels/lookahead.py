@@ -16,10 +16,10 @@ MIN_NODES = 200_000
 _DOUBLINGS = 3
 
 
-def descendants_to_prefetch(graph: Adjacency, frontier: Ids) -> Ids:
+def descendants_to_prefetch(graph: Adjacency, sources: int) -> Ids:
     """For each node, one that lies eight edges on; or an empty array, unless the graph is like a chain."""
     num_nodes = len(graph.offsets) - 1
-    if num_nodes < MIN_NODES or len(frontier) > 2 or len(graph.successors) > 1.25 * num_nodes:
+    if num_nodes < MIN_NODES or sources > 2 or len(graph.successors) > 1.25 * num_nodes:
         return np.empty(0, np.int32)
     return _DESCENDANTS.compiled(*graph, memory.zeros(num_nodes), memory.zeros(num_nodes))
 

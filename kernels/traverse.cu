@@ -1,5 +1,5 @@
 // The level-by-level traversal behind the sort and reachability, and the kernels that prepare it.
-// gpu.py launches them; cpu.py does the same work with the same arrays.
+// gpu.py launches them; cpu.py does the same work, and can take over between two levels.
 //
 // Blocks are one-dimensional and a multiple of the warp size. Every loop strides over the whole grid,
 // because a cooperative launch may have only as many blocks as the GPU holds at once.

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 
@@ -49,11 +50,13 @@ def test_the_fake_cupy_offers_nothing_that_the_real_one_lacks(real_cupy, fibres)
 
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_90", "sm_120"])
 def test_nvrtc_compiles_it_as_cupy_would(real_cupy, architecture):
-    from cupy._core.core import assemble_cupy_compiler_options
+    from cuda.pathfinder import find_nvidia_header_directory
     from cupy.cuda import nvrtc
 
-    # RawModule needs a driver, so these are the steps that it takes.
-    options = (*assemble_cupy_compiler_options(()), "--device-as-default-execution-space")
+    # RawModule needs a driver, so these are the headers and options that it would use.
+    bundled = Path(real_cupy.__file__).parent / "_core/include/cupy/_cccl/libcudacxx"
+    headers = f"-I{bundled}", f"-I{find_nvidia_header_directory('cudart')}"
+    options = (*headers, "--std=c++17", "--device-as-default-execution-space")
     program = nvrtc.createProgram(gpu.source(), "traverse.cu", (), ())
     try:
         nvrtc.compileProgram(program, (*options, f"-arch={architecture}", "--ptxas-options=--warn-on-spills"))

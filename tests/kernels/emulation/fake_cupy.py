@@ -46,8 +46,8 @@ class DeviceArray:
     def __eq__(self, number):
         return DeviceArray(self.values == int(number))
 
-    def __ne__(self, number):
-        return DeviceArray(self.values != int(number))
+    def __ge__(self, number):
+        return DeviceArray(self.values >= int(number))
 
     def get(self):
         return self.values.copy()
