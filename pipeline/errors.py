@@ -1,5 +1,8 @@
 """Failures that come with a message for the user, and that a second attempt would only repeat."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class BurnishError(Exception):
     """The base of every error that burnish raises on purpose."""
@@ -23,3 +26,13 @@ class PassError(ConversionError):
 
 class VerificationError(ConversionError):
     """The result differs from the original, or had to be verified and could not be."""
+
+
+@contextmanager
+def about(name: str) -> Iterator[None]:
+    """Begin the message of any failure within by the name of the file that it concerns."""
+    try:
+        yield
+    except (BadInputError, ConversionError) as error:
+        error.args = (f"{name}: {error}",)
+        raise

@@ -1,0 +1,1 @@
+"""The working form of a model: values, nodes, operators, types and weights."""

@@ -1,0 +1,125 @@
+"""A model being rewritten, and the edits that keep its use counts exact."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from onnx import ModelProto
+
+from burnish.pipeline.graph.constants import Constants
+from burnish.pipeline.graph.nodes import Graph, Node, Value
+from burnish.pipeline.graph.operator import OperatorTable, standard_domain
+from burnish.pipeline.graph.sizes import NonzeroSizes
+from burnish.pipeline.graph.types import ABSENT
+
+if TYPE_CHECKING:
+    from burnish.pipeline.io.functions import Function, Functions
+
+_WIDE_NODE = 16
+
+
+class Model:
+    """The graphs of one model, with what they share."""
+
+    graph: Graph
+    inline: Callable[[Function, Node], list[Value]]
+    """Adds a function's body to the graph of a call, and returns its outputs."""
+
+    def __init__(self, header: ModelProto, functions: Functions, stored_bytes: int) -> None:
+        self.header = header
+        """The stored model without its graph and functions."""
+        self.functions = functions
+        self.stored_bytes = stored_bytes
+        self.opsets = {standard_domain(entry.domain): entry.version for entry in header.opset_import}
+        self.operators = OperatorTable(self.opsets)
+        self.constants = Constants()
+        self.nonzero = NonzeroSizes()
+        self.absent = Value("")
+        self.absent.type = ABSENT
+        self.nodes: list[Node] = []
+        """Every node that was ever added to any graph."""
+        self.unreached: list[Node] = []
+        """The nodes that no output needed when they were read, in a valid order."""
+        self.unread_weights: list[Value] = []
+        """Constants that are stored although nothing reads them."""
+        self.touched: list[Value] = []
+        """The values whose readers changed since the pass manager last looked."""
+        self._slots: dict[Node, dict[Value, list[int]]] = {}
+
+    @property
+    def opset(self) -> int:
+        return self.opsets.get("", 0)
+
+    def add(self, node: Node) -> Node:
+        node.graph.members.append(node)
+        self.nodes.append(node)
+        return node
+
+    def redirect(self, old: Value, new: Value) -> list[Node]:
+        """Make every reader of `old` read `new`, and return those readers."""
+        readers = old.readers()
+        for node in readers:
+            inputs = node.inputs
+            inputs[inputs.index(old) if len(inputs) < _WIDE_NODE else self._move_slot(node, old, new)] = new
+        new.users += readers
+        new.uses += old.uses
+        old.users, old.uses = [], 0
+        self.touched.append(new)
+        return readers
+
+    def _move_slot(self, node: Node, old: Value, new: Value) -> int:
+        """Where a wide node reads `old`; searching its inputs each time would be quadratic."""
+        if (slots := self._slots.get(node)) is None:
+            slots = self._slots[node] = defaultdict(list)
+            for slot, value in enumerate(node.inputs):
+                slots[value].append(slot)
+        slot = slots[old].pop()
+        slots[new].append(slot)
+        return slot
+
+    def set_input(self, node: Node, slot: int, new: Value) -> None:
+        """Make one input of one node read `new`. Takes time in proportion to the old value's uses."""
+        old = node.inputs[slot]
+        old.users.remove(node)
+        old.uses -= 1
+        node.inputs[slot] = new
+        new.users.append(node)
+        new.uses += 1
+        self._slots.pop(node, None)
+
+    def remove_if_unused(self, node: Node) -> None:
+        """Remove a node whose outputs nothing reads, and then whatever only it needed."""
+        pending = [node]
+        while pending:
+            node = pending.pop()
+            for value in node.outputs:
+                if value.uses:
+                    break
+            else:
+                self._remove(node, pending)
+
+    def _remove(self, node: Node, pending: list[Node]) -> None:
+        if not node.alive:
+            return
+        node.alive = False
+        for value in node.inputs:
+            value.uses -= 1
+            if value.uses:
+                self.touched.append(value)
+            elif value.producer is not None:
+                pending.append(value.producer)
+        for subgraph in node.subgraphs:
+            for inner in (subgraph.sink, *subgraph.members):
+                self._remove(inner, pending)
+
+    def close(self) -> None:
+        """Cut the reference cycles, which frees a large graph far sooner than the collector would."""
+        for node in self.nodes:
+            node.inputs = node.outputs = None  # type: ignore[assignment]
+            node.graph = None  # type: ignore[assignment]
+        self.graph.members.clear()
+        self.graph.known.clear()
+        self.nodes.clear()
+        self.constants.close()

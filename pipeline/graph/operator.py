@@ -1,0 +1,182 @@
+"""Operators: a node's type and attributes, decoded once for all the nodes that share them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import onnx
+from onnx import AttributeProto, NodeProto, helper
+
+from burnish.pipeline.graph.kinds import RANDOM
+
+OLDEST_OPSET = 7
+"""Earlier operators broadcast by other rules, and onnxruntime does not run them."""
+ML_DOMAIN = "ai.onnx.ml"
+
+_DECODERS: dict[int, Callable[[AttributeProto], Any]] = {
+    AttributeProto.INT: lambda attribute: attribute.i,
+    AttributeProto.INTS: lambda attribute: tuple(attribute.ints),
+    AttributeProto.FLOAT: lambda attribute: attribute.f,
+    AttributeProto.FLOATS: lambda attribute: tuple(attribute.floats),
+    AttributeProto.STRING: lambda attribute: attribute.s.decode(errors="surrogateescape"),
+    AttributeProto.TENSOR: lambda attribute: attribute.t,
+}
+
+
+def _decode(attribute: AttributeProto) -> Any:
+    return _DECODERS.get(attribute.type, helper.get_attribute_value)(attribute)
+
+
+@dataclass(frozen=True)
+class Signature:
+    """The parts of an operator's schema that are slow to ask onnx for."""
+
+    schema: onnx.defs.OpSchema
+    attribute_types: dict[str, int]
+    defaults: dict[str, Any]
+    required: frozenset[str]
+    input_counts: range
+    output_counts: range
+
+
+@lru_cache(maxsize=4096)
+def signature(domain: str, op_type: str, version: int) -> Signature | None:
+    """The signature of a standard operator whose meaning at this opset is known."""
+    if domain == "":
+        known = OLDEST_OPSET <= version <= onnx.defs.onnx_opset_version()
+    else:
+        known = domain == ML_DOMAIN and 1 <= version <= onnx.defs.onnx_ml_opset_version()
+    if not known or not onnx.defs.has(op_type, version, domain):
+        return None
+    schema = onnx.defs.get_schema(op_type, version, domain)
+    attributes = schema.attributes
+    defaults = {name: attribute.default_value for name, attribute in attributes.items()}
+    return Signature(
+        schema,
+        {name: int(attribute.type) for name, attribute in attributes.items()},
+        {name: _decode(default) for name, default in defaults.items() if default.type},
+        frozenset(name for name, attribute in attributes.items() if attribute.required),
+        range(schema.min_input, schema.max_input + 1),
+        range(schema.min_output, schema.max_output + 1),
+    )
+
+
+class Operator:
+    """What a node does, apart from its inputs, outputs and subgraphs.
+
+    `kind` is the operator's type if it is a well-formed standard one. Any other is
+    `domain::type`, so no rule can mistake a vendor's Identity for the standard one.
+    """
+
+    __slots__ = (
+        "attributes",
+        "encoded",
+        "is_pure",
+        "kind",
+        "meaning",
+        "output_count",
+        "proto",
+        "signature",
+        "subgraph_attributes",
+        "version",
+    )
+
+    def __init__(
+        self,
+        proto: NodeProto,
+        version: int,
+        input_count: int,
+        output_count: int,
+        subgraph_attributes: tuple[tuple[AttributeProto, int], ...] = (),
+    ) -> None:
+        self.proto = proto
+        self.encoded = proto.SerializeToString()
+        self.version = version
+        self.output_count = output_count
+        self.subgraph_attributes = subgraph_attributes
+        """Each attribute that holds graphs, without them, and how many it holds."""
+        domain = standard_domain(proto.domain)
+        self.signature = signature(domain, proto.op_type, version)
+        self.attributes: dict[str, Any] = {}
+        """Attribute values by name, with the schema's defaults filled in."""
+        if self.signature is not None and self._fits(self.signature, input_count):
+            self.attributes.update(self.signature.defaults)
+        else:
+            self.signature = None
+        for attribute in proto.attribute:
+            if attribute.type and not attribute.ref_attr_name:
+                self.attributes[attribute.name] = _decode(attribute)
+        self.kind: str = proto.op_type if self.signature and not domain else f"{domain}::{proto.op_type}"
+        self.is_pure = bool(self.signature) and not (
+            subgraph_attributes or self.kind in RANDOM or self.kind == "Dropout"
+        )
+        """Whether equal inputs are known to give equal outputs."""
+        self.meaning = self
+        """The first operator of the model that means the same, however its attributes are spelled."""
+
+    def _fits(self, signature: Signature, input_count: int) -> bool:
+        given = [*self.proto.attribute, *(attribute for attribute, _ in self.subgraph_attributes)]
+        return (
+            input_count in signature.input_counts
+            and self.output_count in signature.output_counts
+            and not self.proto.overload
+            and all(signature.attribute_types.get(a.name) == a.type and not a.ref_attr_name for a in given)
+            and signature.required.issubset([a.name for a in given])
+        )
+
+    @property
+    def function_key(self) -> tuple[str, str, str]:
+        return self.proto.domain, self.proto.op_type, self.proto.overload
+
+
+def standard_domain(domain: str) -> str:
+    return "" if domain == "ai.onnx" else domain
+
+
+class OperatorTable:
+    """The operators of one model."""
+
+    def __init__(self, opsets: Mapping[str, int]) -> None:
+        self.opsets = opsets
+        self._by_meaning: dict[Hashable, Operator] = {}
+        self._made: dict[Hashable, Operator] = {}
+
+    def decode(
+        self,
+        proto: NodeProto,
+        input_count: int,
+        output_count: int,
+        subgraph_attributes: tuple[tuple[AttributeProto, int], ...] = (),
+    ) -> Operator:
+        version = self.opsets.get(standard_domain(proto.domain), 0)
+        operator = Operator(proto, version, input_count, output_count, subgraph_attributes)
+        if operator.is_pure:
+            is_plain = not operator.proto.domain and all(
+                isinstance(value, int | float | str | tuple) for value in operator.attributes.values()
+            )
+            spelling = repr(sorted(operator.attributes.items())) if is_plain else operator.encoded
+            key = (operator.kind, output_count, spelling)
+            operator.meaning = self._by_meaning.setdefault(key, operator)
+        return operator
+
+    def make(
+        self, op_type: str, attributes: Mapping[str, Any], input_count: int, output_count: int
+    ) -> Operator:
+        """A standard operator. Raises ValueError if the model's opset has none like it."""
+        key = (op_type, input_count, output_count, repr(attributes))
+        if (operator := self._made.get(key)) is None:
+            known = signature("", op_type, self.opsets.get("", 0))
+            types = known.attribute_types if known else {}
+            proto = NodeProto(op_type=op_type)
+            for name, value in sorted(attributes.items()):
+                proto.attribute.append(helper.make_attribute(name, value, attr_type=types.get(name)))
+            operator = self.decode(proto, input_count, output_count)
+            if operator.signature is None:
+                raise ValueError(
+                    f"opset {operator.version} has no {op_type} with these inputs and attributes"
+                )
+            self._made[key] = operator
+        return operator

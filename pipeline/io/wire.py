@@ -1,0 +1,172 @@
+"""Protobuf's wire format: just enough to find fields without copying what they hold."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+import numpy.typing as npt
+from google.protobuf.message import DecodeError, Message
+
+from burnish.kernels.jit import Loop
+from burnish.pipeline.errors import BadInputError
+
+Ints = npt.NDArray[np.int32]
+Span = tuple[int, int]
+AnyMessage = TypeVar("AnyMessage", bound=Message)
+
+VARINT, FIXED64, DELIMITED, FIXED32 = 0, 1, 2, 5
+_DAMAGED, _FULL = -1, -2
+_ONE_BYTE = [bytes([number]) for number in range(128)]
+
+
+class DamagedError(BadInputError):
+    """Bytes that are no protobuf message."""
+
+    def __init__(self, detail: str = "it does not parse as an ONNX model") -> None:
+        super().__init__(f"the file is truncated or corrupt: {detail}")
+
+
+def tag(number: int, wire_type: int = DELIMITED) -> int:
+    return number << 3 | wire_type
+
+
+def varint(number: int) -> bytes:
+    if number < 128:
+        return _ONE_BYTE[number]
+    return bytes([number & 127 | 128]) + varint(number >> 7)
+
+
+def field(field_tag: int, payload: bytes) -> bytes:
+    return varint(field_tag) + varint(len(payload)) + payload
+
+
+def parse(kind: type[AnyMessage], encoded: bytes | memoryview) -> AnyMessage:
+    try:
+        return kind.FromString(bytes(encoded))
+    except DecodeError as error:
+        raise DamagedError from error
+
+
+def text(encoded: str | bytes | memoryview) -> str:
+    """A name as text. Protobuf hands over bytes when a string field is not UTF-8."""
+    if isinstance(encoded, str):
+        return encoded
+    try:
+        return str(encoded, "utf-8")
+    except UnicodeDecodeError as error:
+        raise DamagedError("a name is not valid UTF-8") from error
+
+
+def _read_varint(data: Any, at: int, end: int) -> tuple[int, int]:
+    """A tag or a length, and the position after it; -1 if it is cut short or passes 31 bits."""
+    if at < end and data[at] < 128:
+        return data[at] + 0, at + 1
+    number = 0
+    for shift in range(0, 35, 7):
+        if at >= end:
+            break
+        byte = data[at]
+        at += 1
+        number |= (byte & 127) << shift
+        if byte < 128:
+            return (number if number < 2**31 else -1), at
+    return -1, at
+
+
+def _read_field(data: Any, at: int, end: int) -> tuple[int, int, int]:
+    """The tag and the payload's span of the field at `at`. The tag is -1 if the field is damaged."""
+    field_tag, start = _read_varint(data, at, end)
+    wire_type = field_tag & 7
+    length = -1
+    if wire_type == DELIMITED:
+        length, start = _read_varint(data, start, end)
+    elif wire_type == VARINT:
+        for last in range(start, min(start + 10, end)):
+            if data[last] < 128:
+                length = last + 1 - start
+                break
+    elif wire_type == FIXED32:
+        length = 4
+    elif wire_type == FIXED64:
+        length = 8
+    if field_tag < 8 or length < 0 or start + length > end:
+        return -1, at, at
+    return field_tag, start, start + length
+
+
+def walk(data: memoryview, span: Span) -> Iterator[tuple[int, Span, Span]]:
+    """The tag, whole record and payload of each field of one message."""
+    at, end = span
+    while at < end:
+        field_tag, start, stop = _read_field(data, at, end)
+        if field_tag < 0:
+            raise DamagedError
+        yield field_tag, (at, stop), (start, stop)
+        at = stop
+
+
+def split_off(data: memoryview, span: Span, *tags: int) -> tuple[bytes, list[tuple[int, Span]]]:
+    """A message without the fields that have these tags, and those fields' tags and payloads."""
+    rest, taken = [], []
+    for field_tag, (start, end), payload in walk(data, span):
+        if field_tag in tags:
+            taken.append((field_tag, payload))
+        else:
+            rest.append(data[start:end])
+    return b"".join(rest), taken
+
+
+def _scan(data: Any, message_starts: Any, message_ends: Any, table: Any, capacity: int) -> int:
+    """Fill the five columns of `table`, and return the number of fields."""
+    count = 0
+    for message in range(len(message_starts)):
+        at, end = message_starts[message] + 0, message_ends[message] + 0
+        while at < end:
+            field_tag, start, stop = data[at] + 0, at + 2, end + 1
+            # Nearly every field has a one-byte tag and a one-byte length.
+            if field_tag & 135 == DELIMITED and field_tag >= 8 and start <= end and data[at + 1] < 128:
+                stop = start + data[at + 1]
+            if stop > end:
+                field_tag, start, stop = _read_field(data, at, end)
+                if field_tag < 0:
+                    return _DAMAGED
+            if count == capacity:
+                return _FULL
+            table[count] = message
+            table[capacity + count] = field_tag
+            table[2 * capacity + count] = at
+            table[3 * capacity + count] = start
+            table[4 * capacity + count] = stop
+            count += 1
+            at = stop
+    return count
+
+
+_SCAN = Loop(_scan, _read_field, _read_varint)
+
+
+@dataclass(frozen=True)
+class Fields:
+    """The fields of many messages, as columns in file order."""
+
+    message: Ints
+    tag: Ints
+    record_start: Ints
+    start: Ints
+    end: Ints
+
+
+def scan(data: memoryview, starts: Ints, ends: Ints) -> Fields:
+    """Find the fields of the messages at these spans of `data`."""
+    buffer = np.frombuffer(data, np.uint8)
+    expected = 6 * len(starts)
+    capacity = max(expected, 2**14)
+    while True:
+        table = np.empty(5 * capacity, np.int32)
+        count = _SCAN.run(expected, buffer, starts, ends, table, capacity)
+        if count == _DAMAGED:
+            raise DamagedError
+        if count != _FULL:
+            return Fields(*table.reshape(5, capacity)[:, :count])
+        expected = capacity = 4 * capacity
