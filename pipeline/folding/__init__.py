@@ -1,0 +1,1 @@
+"""Computing what a node yields from constant inputs."""

@@ -1,0 +1,1 @@
+"""Types, symbolic sizes and the values of shape tensors, derived from the inputs."""
