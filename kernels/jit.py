@@ -15,7 +15,7 @@ Result = TypeVar("Result")
 
 STEPS_WORTH_LOADING = 600_000
 """A step is about a microsecond of interpreted work."""
-STEPS_WORTH_COMPILED = 20_000
+STEPS_WORTH_COMPILED = 100_000
 
 _interpreted_steps = 0
 

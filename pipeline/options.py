@@ -1,8 +1,12 @@
 """The conversion options, defined once for the commands, Python, job records and reports."""
 
-from typing import Annotated, Literal
+import os
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from burnish.pipeline.errors import OptionError
+from burnish.pipeline.spelling import suggestion
 
 Order = Literal["keep", "bfs", "dfs"]
 Device = Literal["auto", "cpu", "cuda"]
@@ -35,3 +39,25 @@ class Options(BaseModel):
     enable: tuple[str, ...] = Field(default=(), description="Also run this opt-in pass.")
     external_data: bool = Field(default=False, description="Write the weights to a side file.")
     explain: bool = Field(default=False, description="Say what each rewrite did and why.")
+
+    @property
+    def asks_for_a_change(self) -> bool:
+        """Whether the result differs from the source even if no pass applies."""
+        pins = self.input_shapes or self.dims
+        return bool(pins or self.opset or self.fp16 or self.outputs or self.freeze_initializers)
+
+
+def checked_options(given: dict[str, Any]) -> Options:
+    """The options that a Python caller gave as keyword arguments."""
+    for name in given.keys() - Options.model_fields.keys():
+        raise OptionError(f"there is no option {name!r}{suggestion(name, Options.model_fields)}")
+    if isinstance(given.get("verify_inputs"), os.PathLike):
+        given = given | {"verify_inputs": os.fspath(given["verify_inputs"])}
+    try:
+        options = Options(**given)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise OptionError(f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}") from None
+    if not options.verify and (options.require_verified or options.verify_inputs):
+        raise OptionError("require_verified and verify_inputs need verify=True")
+    return options

@@ -8,10 +8,7 @@ from functools import partial
 from threading import Event, Thread
 from typing import Any
 
-from pydantic import ValidationError
-
-from burnish.pipeline.errors import OptionError
-from burnish.pipeline.options import Options
+from burnish.pipeline.options import checked_options
 from burnish.workers import queues, uploads
 from burnish.workers.batch import Batch
 from burnish.workers.errors import QueueError
@@ -50,13 +47,7 @@ def submit(
         redis_url: The fleet's address, in place of BURNISH_REDIS_URL.
         options: The conversion options, as `burnish.optimize` takes them.
     """
-    if isinstance(options.get("verify_inputs"), os.PathLike):
-        options["verify_inputs"] = os.fspath(options["verify_inputs"])
-    try:
-        chosen = Options(**options)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        raise OptionError(f"{'.'.join(map(str, problem['loc'])) or 'options'}: {problem['msg']}") from None
+    chosen = checked_options(options)
     producer = Producer(load_settings(redis_url=redis_url))
     references = [sources] if isinstance(sources, str | os.PathLike) else sources
     plan = make_plan(references, out, chosen, sort_only=sort_only, force=force, priority=priority)

@@ -1,1 +1,82 @@
-"""A bulk ONNX optimizer."""
+"""A bulk ONNX optimizer.
+
+Names are loaded on first use, so that the commands and `burnish.kernels` start without onnx or Celery.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from burnish.pipeline.version import VERSION
+
+if TYPE_CHECKING:
+    from burnish.pipeline.api import Result, optimize
+    from burnish.pipeline.errors import (
+        BadInputError,
+        BurnishError,
+        ConversionError,
+        OptionError,
+        PassError,
+        VerificationError,
+    )
+    from burnish.pipeline.graph.nodes import Graph, Node, Value
+    from burnish.pipeline.passes.builder import Builder
+    from burnish.pipeline.passes.definition import Outcome, graph_pass, node_pass
+    from burnish.pipeline.report import Report
+    from burnish.workers.batch import Batch
+    from burnish.workers.errors import QueueError, StoreError
+    from burnish.workers.producer import submit
+    from burnish.workers.records import Status
+
+__version__ = VERSION
+
+__all__ = [
+    "BadInputError",
+    "Batch",
+    "Builder",
+    "BurnishError",
+    "ConversionError",
+    "Graph",
+    "Node",
+    "OptionError",
+    "Outcome",
+    "PassError",
+    "QueueError",
+    "Report",
+    "Result",
+    "Status",
+    "StoreError",
+    "Value",
+    "VerificationError",
+    "graph_pass",
+    "node_pass",
+    "optimize",
+    "submit",
+]
+
+_HOMES = {
+    "pipeline.api": "Result optimize",
+    "pipeline.errors": "BadInputError BurnishError ConversionError OptionError PassError VerificationError",
+    "pipeline.graph.nodes": "Graph Node Value",
+    "pipeline.passes.builder": "Builder",
+    "pipeline.passes.definition": "Outcome graph_pass node_pass",
+    "pipeline.report": "Report",
+    "workers.batch": "Batch",
+    "workers.errors": "QueueError StoreError",
+    "workers.producer": "submit",
+    "workers.records": "Status",
+}
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "kernels"]
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name == "kernels":
+            return import_module("burnish.kernels")
+        for module, names in _HOMES.items():
+            if name in names.split():
+                return getattr(import_module(f"burnish.{module}"), name)
+        raise AttributeError(f"module 'burnish' has no attribute {name!r}")

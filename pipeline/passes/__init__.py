@@ -1,0 +1,1 @@
+"""Defining, choosing and running passes."""

@@ -1,0 +1,223 @@
+"""Running passes until nothing changes."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from operator import attrgetter
+
+from burnish.pipeline.errors import BurnishError, PassError
+from burnish.pipeline.graph.model import Model
+from burnish.pipeline.graph.nodes import Node, Value
+from burnish.pipeline.limits import MAX_ROUNDS
+from burnish.pipeline.passes.builder import Builder
+from burnish.pipeline.passes.definition import GraphPass, NodePass, NodeResult, Outcome, Pass
+from burnish.pipeline.report import Rewrite
+
+_PATTERN_DEPTH = 8
+"""How far a rule looks upstream, and so how far downstream of a change nodes are offered again."""
+_REWRITES_PER_NODE = 20
+
+# Why a node waits in a sweep: for that sweep's own rules, or, new or rewired, for all up to them.
+_IDLE, _WAITING, _STALE = 0, 1, 2
+
+
+@dataclass
+class Run:
+    """What the passes did."""
+
+    rewrites: Counter[str] = field(default_factory=Counter)
+    explanation: list[Rewrite] = field(default_factory=list)
+    steps: int = 0
+    """How often a pass changed something."""
+    last_pass: str = ""
+    rounds: int = 0
+    visits: int = 0
+    converged: bool = False
+
+    @property
+    def changed(self) -> bool:
+        return self.steps > 0
+
+
+class _OutOfStepsError(Exception):
+    pass
+
+
+class _Rules(dict[str, tuple[NodePass, ...]]):
+    """The passes that apply to each operator type."""
+
+    def __init__(self, passes: Iterable[NodePass]) -> None:
+        self._passes = list(passes)
+
+    def __missing__(self, kind: str) -> tuple[NodePass, ...]:
+        self[kind] = tuple(each for each in self._passes if kind in each.kinds or not each.kinds)
+        return self[kind]
+
+
+class PassManager:
+    """A round is a sweep of the plain node passes, a sweep of the fusions, and then the graph passes.
+
+    The first round offers every node. Later ones offer only the nodes near the last round's changes.
+    """
+
+    def __init__(self, model: Model, passes: Sequence[Pass], *, explain: bool = False) -> None:
+        self._model = model
+        self._build = Builder(model, self._revisit, explain=explain)
+        node_passes = [each for each in passes if isinstance(each, NodePass)]
+        self._plain = _Rules(each for each in node_passes if not each.fusion)
+        self._fusions = _Rules(each for each in node_passes if each.fusion)
+        self._both = _Rules(sorted(node_passes, key=attrgetter("fusion")))
+        self._graph_passes = [each for each in passes if isinstance(each, GraphPass)]
+        self._heap: list[tuple[int, int, Node]] = []
+        self._tickets = itertools.count()
+        self._run = Run()
+        self._max_steps = 0
+
+    def run(self, node_count: int, max_steps: int | None = None) -> Run:
+        """`max_steps` stops the run early, which is how a faulty rewrite is searched for."""
+        self._max_steps = _REWRITES_PER_NODE * node_count + 1000 if max_steps is None else max_steps
+        try:
+            if self._max_steps:
+                self._repeat()
+        except _OutOfStepsError:
+            pass
+        if not self._run.converged:
+            for node in sorted(self._model.nodes, key=attrgetter("position")):
+                if node.alive:
+                    self._build.inference.infer(node)
+        return self._run
+
+    def _repeat(self) -> None:
+        model, run = self._model, self._run
+        for node in (nodes := list(model.nodes)):
+            node.queued = _STALE
+        self._run_graph_passes([each for each in self._graph_passes if each.early])
+        for run.rounds in range(1, MAX_ROUNDS + 1):
+            steps_before = run.steps
+            self._sweep(nodes, _STALE, self._plain)
+            if run.rounds == 1:
+                # The first sweep went in order, so every node has seen the changes before it.
+                nodes = sorted([node for node in model.nodes if node.alive], key=attrgetter("position"))
+                model.touched.clear()
+            self._sweep([node for node in nodes if self._fusions[node.op.kind]], _WAITING, self._both)
+            self._run_graph_passes(self._graph_passes)
+            if run.steps == steps_before:
+                run.converged = True
+                return
+            nodes = self._near_changes()
+
+    def _near_changes(self) -> list[Node]:
+        values, found = self._model.touched, dict.fromkeys(self._build.postponed)
+        self._model.touched, self._build.postponed = [], []
+        expanded: set[Node] = set()
+        found.update((value.producer, None) for value in values if value.producer is not None)
+        for _ in range(_PATTERN_DEPTH):
+            readers = dict.fromkeys(
+                n for value in dict.fromkeys(values) for n in value.readers() if n not in expanded
+            )
+            expanded.update(readers)
+            found.update(readers)
+            values = [value for node in readers for value in node.outputs]
+        return sorted([node for node in found if node.alive], key=attrgetter("position"))
+
+    def _revisit(self, nodes: list[Node]) -> None:
+        for node in nodes:
+            if node.queued == _IDLE:
+                heapq.heappush(self._heap, (node.position, next(self._tickets), node))
+            node.queued = _STALE
+
+    def _sweep(self, nodes: list[Node], mark: int, stale_rules: _Rules) -> None:
+        heap, visit = self._heap, self._visit
+        for node in nodes:
+            if node.queued == _IDLE:
+                node.queued = mark
+        self._run.visits += len(nodes)
+        for node in nodes:
+            while heap and heap[0][0] < node.position:
+                visit(heapq.heappop(heap)[2], stale_rules)
+            visit(node, stale_rules)
+        while heap:
+            visit(heapq.heappop(heap)[2], stale_rules)
+
+    def _visit(self, node: Node, stale_rules: _Rules) -> None:
+        mark, node.queued = node.queued, _IDLE
+        if not node.alive or not node.outputs:
+            if node.alive and node is node.graph.sink and node.graph.owner is not None:
+                self._revisit([node.graph.owner])
+            return
+        build, each = self._build, None
+        try:
+            if mark == _WAITING:
+                rules = self._fusions[node.op.kind]
+            else:
+                rules = stale_rules[node.op.kind]
+                # In the first sweep all readers are still waiting.
+                if build.inference.infer(node) and (stale_rules is self._both or self._run.rounds > 1):
+                    for value in node.outputs:
+                        self._revisit(value.readers())
+            build.anchor = node
+            for each in rules:
+                result = each.rule(node, build)
+                if (result is not None or build.edits or build.built) and self._apply(each, node, result):
+                    return
+        except (_OutOfStepsError, MemoryError, OSError):
+            raise
+        except Exception as error:
+            raise _failure(
+                f"pass {each.name!r}" if each else "shape inference", f" at {node}", error
+            ) from error
+
+    def _apply(self, each: NodePass, node: Node, result: NodeResult) -> bool:
+        """Carry out a rule's answer; say whether the node is gone."""
+        build = self._build
+        described = str(node) if build.notes is not None else ""
+        if isinstance(result, Value):
+            build.replace(node.outputs[0], result)
+        elif result is not None and not isinstance(result, Outcome):
+            for old, new in zip(node.outputs, result, strict=True):
+                if new is not None:
+                    build.replace(old, new)
+        self._conclude(each, described, min(build.edits, 1) or int(result is Outcome.CHANGED))
+        return not node.alive
+
+    def _run_graph_passes(self, passes: list[GraphPass]) -> None:
+        build = self._build
+        for each in passes:
+            build.anchor = None
+            try:
+                outcome = each.rule(self._model.graph, build)
+            except (MemoryError, OSError):
+                raise
+            except Exception as error:
+                raise _failure(
+                    f"pass {each.name!r}", f" at {build.anchor}" if build.anchor else "", error
+                ) from error
+            self._conclude(each, "", build.edits or int(outcome is Outcome.CHANGED))
+
+    def _conclude(self, each: Pass, node: str, rewrites: int) -> None:
+        build, run = self._build, self._run
+        build.edits = 0
+        if build.built:
+            build.finish()
+        if not rewrites:
+            return
+        run.rewrites[each.name] += rewrites
+        run.steps += 1
+        run.last_pass = each.name
+        if build.notes is not None:
+            for what in build.notes or ["changed the graph"]:
+                run.explanation.append(
+                    Rewrite(pass_name=each.name, node=node, what=what, why=each.description)
+                )
+            build.notes.clear()
+        if run.steps >= self._max_steps:
+            raise _OutOfStepsError
+
+
+def _failure(who: str, where: str, error: Exception) -> PassError:
+    cause = str(error) if isinstance(error, BurnishError) else f"{type(error).__name__}: {error}"
+    return PassError(f"{who} failed{where}: {cause}")

@@ -1,0 +1,1 @@
+"""Changes that a user asks for. Unlike a pass, each is carried out or fails the job."""

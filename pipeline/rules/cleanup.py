@@ -1,0 +1,87 @@
+"""Things that are unused, or there twice."""
+
+from collections import Counter
+
+from burnish.pipeline.graph.kinds import COMMUTATIVE, QUANTIZATION
+from burnish.pipeline.graph.nodes import Graph, Node, Value
+from burnish.pipeline.passes.builder import Builder
+from burnish.pipeline.passes.definition import graph_pass, node_pass
+
+
+@graph_pass(early=True)
+def remove_dead_nodes(graph: Graph, build: Builder) -> None:
+    """Nodes that no output needs go."""
+    dead = build.model.unreached
+    while dead:
+        build.remove(dead.pop())
+
+
+@graph_pass(early=True)
+def remove_unused_weights(graph: Graph, build: Builder) -> None:
+    """Weights that nothing reads go, unless callers may override them."""
+    unread = build.model.unread_weights
+    while unread:
+        build.record(f"removed the weight {unread.pop().name!r}")
+
+
+@graph_pass(early=True)
+def share_equal_weights(graph: Graph, build: Builder) -> None:
+    """Weights that are equal bit for bit are stored once."""
+    constants = build.model.constants
+    for value in constants.take_uncompared():
+        if value.uses:
+            build.replace(value, constants.first_equal(value))
+
+
+@node_pass()
+def merge_equal_nodes(node: Node, build: Builder) -> list[Value] | None:
+    """Nodes with the same operator, attributes and inputs are computed once.
+
+    Random and unknown operators are never merged, nor are QuantizeLinear and DequantizeLinear, which
+    runtimes match with their neighbours one by one.
+    """
+    operator = node.op
+    if not operator.is_pure:
+        return None
+    key, graph = (operator.meaning, *node.inputs), node.graph
+    twin = graph.known.setdefault(key, node)
+    if twin is node and operator.kind in COMMUTATIVE:
+        twin = graph.known.get((operator.meaning, *node.inputs[::-1]), node)
+    if twin is node and graph.parent is not None:
+        twin = _outer_twin(key, graph) or node
+    if twin is node or operator.kind in QUANTIZATION:
+        return None
+    if not twin.alive or twin.position > node.position or Counter(twin.inputs) != Counter(node.inputs):
+        graph.known[key] = node
+        if twin.alive and twin.graph is graph:
+            build.revisit([twin])
+        return None
+    # An output that the twin leaves out cannot be had from it.
+    is_complete = all(
+        kept.name != "" or not lost.uses for kept, lost in zip(twin.outputs, node.outputs, strict=True)
+    )
+    return twin.outputs if is_complete else None
+
+
+def _outer_twin(key: object, graph: Graph) -> Node | None:
+    while graph.parent is not None and graph.owner is not None:
+        twin: Node | None = graph.parent.known.get(key)
+        if twin is not None and twin.alive and twin.position < graph.owner.position:
+            return twin
+        graph = graph.parent
+    return None
+
+
+@graph_pass()
+def remove_unused_functions(graph: Graph, build: Builder) -> None:
+    """Local functions that nothing calls go."""
+    functions = build.model.functions
+    if not any(functions):
+        return
+    reached = functions.with_callees(
+        Counter(node.op.function_key for node in build.model.nodes if node.alive)
+    )
+    for function in functions:
+        if not reached[function.key]:
+            build.record(f"removed the function {function.header.name!r}")
+    functions.keep_only(+reached)

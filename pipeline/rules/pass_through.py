@@ -1,0 +1,26 @@
+"""Nodes that hand their input on unchanged."""
+
+from burnish.pipeline.graph.nodes import Node, Value
+from burnish.pipeline.passes.builder import Builder
+from burnish.pipeline.passes.definition import node_pass
+
+
+@node_pass("Identity")
+def remove_identity(node: Node, build: Builder) -> Value | None:
+    """An Identity goes, unless an output of the graph needs it to have its name."""
+    source, graph = node.inputs[0], node.graph
+    if graph.is_output(node.output):
+        is_free = source.producer.graph is graph if source.producer else source.constant is not None
+        if not is_free or graph.is_output(source) or (source.producer is None and graph.parent is not None):
+            return None
+    return source
+
+
+@node_pass("Dropout")
+def remove_dropout(node: Node, build: Builder) -> list[Value | None] | None:
+    """A Dropout that is not training and whose mask is unused goes."""
+    training = node.optional(2)
+    if training is not None and (training.array is None or training.array.any()):
+        return None
+    masks = node.outputs[1:]
+    return None if any(mask.uses for mask in masks) else [node.inputs[0], *[None] * len(masks)]
