@@ -17,7 +17,7 @@ from burnish.pipeline.original import random_outputs
 from burnish.pipeline.passes.definition import Pass
 from burnish.pipeline.passes.manager import PassManager, Run
 from burnish.pipeline.report import Contents, Sorting
-from burnish.pipeline.requests import interface, pinning
+from burnish.pipeline.requests import fp16, inlining, interface, opset, pinning
 from burnish.pipeline.timing import Stopwatch, collector_paused
 
 
@@ -73,6 +73,10 @@ class Converter:
             pinning.pin_sizes(graph, options.input_shapes, options.dims)
         if options.outputs:
             interface.drop_what_outputs_do_not_need(model)
+        if options.fp16:
+            inlining.inline_functions(model)
+        if options.opset is not None:
+            opset.convert_opset(model, options.opset)
         if model.header.training_info:
             passes = ()
             warnings.append(
@@ -95,6 +99,8 @@ class Converter:
             interface.declare_outputs(graph)
         if pinned:
             pinning.state_output_sizes(graph)
+        if options.fp16:
+            warnings += fp16.convert_to_fp16(model)
         return run, warnings
 
 

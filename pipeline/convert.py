@@ -11,6 +11,8 @@ from burnish.pipeline.options import Device, Options
 from burnish.pipeline.passes.catalog import select_passes
 from burnish.pipeline.passes.definition import Pass
 from burnish.pipeline.report import Report, Verification
+from burnish.pipeline.requests.opset import require_known_opset
+from burnish.pipeline.requests.opset_functions import with_converted_functions
 from burnish.pipeline.timing import Stopwatch
 
 
@@ -38,10 +40,14 @@ def convert(
 ) -> tuple[Staged, Report]:
     """Leave the result somewhere within `folder`."""
     passes, stopwatch = select_passes(options, own_passes), Stopwatch()
+    if options.opset is not None:
+        require_known_opset(options.opset)
     with stopwatch.stage("load"):
-        original = StoredModel.open(source)
+        original = stored = StoredModel.open(source)
+        if options.opset is not None:
+            stored = with_converted_functions(original, options.opset, folder)
     with original.describing() as describe_source:
-        converter = Converter(original, options, device, stopwatch)
+        converter = Converter(stored, options, device, stopwatch)
         if options.verify:
             from burnish.pipeline.checking import convert_verified
 

@@ -8,6 +8,7 @@ from burnish.pipeline.graph.model import Model
 from burnish.pipeline.graph.nodes import Graph
 from burnish.pipeline.graph.types import TensorType
 from burnish.pipeline.io.wire import parse
+from burnish.pipeline.requests.inlining import drop_dead_nodes
 
 
 def freeze_initializers(model: Model) -> None:
@@ -38,9 +39,7 @@ def overridable_weights_hint(graph: Graph) -> str | None:
 
 def drop_what_outputs_do_not_need(model: Model) -> None:
     graph = model.graph
-    for node in reversed(model.unreached):
-        model.remove_if_unused(node)
-    model.unreached.clear()
+    drop_dead_nodes(model)
     model.unread_weights.clear()
     graph.keep_inputs([value.uses > 0 for value in graph.inputs])
     graph.defaults = {value: tensor for value, tensor in graph.defaults.items() if value.uses}

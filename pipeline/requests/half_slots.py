@@ -1,0 +1,64 @@
+"""Which of a node's float32 inputs and outputs may be float16, by its operator's schema."""
+
+from collections import defaultdict
+from functools import lru_cache
+from typing import NamedTuple
+
+from onnx.defs import OpSchema
+
+from burnish.pipeline.graph.nodes import Node
+from burnish.pipeline.graph.operator import Operator
+from burnish.pipeline.graph.types import ABSENT, FLOAT, tensor_type
+
+# The schemas allow float16 here, but these are settings, and runtimes want them in float32.
+_SETTINGS = {("Resize", "roi"), ("Dropout", "ratio")}
+TYPED_BY_ATTRIBUTE = frozenset({"Cast", "ConstantOfShape"})
+
+
+class Slots(NamedTuple):
+    inputs: tuple[int, ...] = ()
+    outputs: tuple[int, ...] = ()
+
+
+@lru_cache(maxsize=4096)
+def _groups(operator: Operator, input_count: int) -> list[tuple[Slots, bool]]:
+    """The slots that must have one type, and whether that may be float16."""
+    assert operator.signature is not None
+    schema = operator.signature.schema
+    slots: dict[str, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
+    takes_half = {}
+    for side, (formals, count) in enumerate(
+        [(schema.inputs, input_count), (schema.outputs, operator.output_count)]
+    ):
+        for slot in range(count):
+            formal: OpSchema.FormalParameter = formals[min(slot, len(formals) - 1)]
+            slots[formal.type_str][side].append(slot)
+            is_setting = (operator.kind, formal.name) in _SETTINGS
+            takes_half[formal.type_str] = "tensor(float16)" in formal.types and not is_setting
+    return [(Slots(tuple(ins), tuple(outs)), takes_half[name]) for name, (ins, outs) in slots.items()]
+
+
+def half_slots(node: Node) -> Slots | None:
+    """None if the node must stay as it is. Also gives types to values that share one with a float32."""
+    if node.op.signature is None or node.subgraphs:
+        return None
+    inputs: list[int] = []
+    outputs: list[int] = []
+    can_change = True
+    for group, takes_half in _groups(node.op, len(node.inputs)):
+        reads = [slot for slot in group.inputs if node.inputs[slot].type is not ABSENT]
+        writes = [slot for slot in group.outputs if node.outputs[slot].name != ""]
+        values = [*(node.inputs[slot] for slot in reads), *(node.outputs[slot] for slot in writes)]
+        if not any(value.type.elem_type == FLOAT for value in values):
+            # A sequence, or a vendor operator's output, may be tied to the float32 values.
+            can_change &= all(value.type.elem_type for value in values)
+            continue
+        for value in values:
+            if not value.type.elem_type:
+                value.type = tensor_type(FLOAT, value.shape)
+        if takes_half and (reads or node.kind in TYPED_BY_ATTRIBUTE):
+            inputs += reads
+            outputs += writes
+        elif 0 in writes:
+            can_change = False
+    return Slots(tuple(inputs), tuple(outputs)) if can_change and (inputs or outputs) else None

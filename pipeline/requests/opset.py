@@ -1,0 +1,167 @@
+"""`--opset`: moving a model to another version of the standard operator set."""
+
+from collections.abc import Hashable
+
+import onnx
+from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+
+from burnish.pipeline.errors import ConversionError, OptionError
+from burnish.pipeline.graph.model import Model
+from burnish.pipeline.graph.nodes import Node, Value
+from burnish.pipeline.graph.operator import Operator, OperatorTable, standard_domain
+from burnish.pipeline.graph.sizes import Dim
+from burnish.pipeline.graph.types import ABSENT
+from burnish.pipeline.requests.adapter import NotConvertibleError, Operand, adapt, stays_as_it_is
+from burnish.pipeline.requests.inlining import adopt_order, drop_dead_nodes, inline_functions
+from burnish.pipeline.requests.opset_functions import opset_of
+from burnish.pipeline.shapes.fallback import standalone_node
+from burnish.pipeline.shapes.inference import Inference
+
+_MOST_ELEMENTS_SHOWN = 64
+"""Inputs that were once attributes are this small; the converter sees only the types of larger ones."""
+
+
+def require_known_opset(target: int) -> None:
+    if target > (newest := onnx.defs.onnx_opset_version()):
+        raise OptionError(f"there is no opset {target}; the newest in onnx {onnx.__version__} is {newest}")
+
+
+def convert_opset(model: Model, target: int) -> None:
+    """For a model that no pass has touched."""
+    if model.opset != target:
+        _require_convertible(model, target)
+        drop_dead_nodes(model)
+        if any(opset_of(function.header) not in (None, target) for function in model.functions):
+            inline_functions(model)
+            for function in model.functions:
+                raise ConversionError(
+                    f"the function {function.header.name!r} cannot be converted to opset {target}"
+                )
+        _GraphConverter(model, target).convert()
+    header = model.header
+    standard = [entry for entry in header.opset_import if not standard_domain(entry.domain)]
+    for entry in standard or [header.opset_import.add(domain="")]:
+        entry.version = target
+    needed = min(row[1] for row in helper.VERSION_TABLE if row[2] >= target)
+    header.ir_version = max(header.ir_version, needed)
+
+
+def _require_convertible(model: Model, target: int) -> None:
+    if model.header.training_info:
+        raise ConversionError(f"its training graphs cannot be converted to opset {target}")
+    if model.opset > onnx.defs.onnx_opset_version():
+        raise ConversionError(f"onnx {onnx.__version__} does not know its opset, {model.opset}")
+
+
+class _GraphConverter:
+    def __init__(self, model: Model, target: int) -> None:
+        self._model = model
+        # Before IR version 3, a model named no opset and meant the first.
+        self._source = model.opset or 1
+        self._target = target
+        self._inference = Inference(model)
+        self._operators: dict[Hashable, Operator] = {}
+        self._kept: dict[Operator, Operator | None] = {}
+        self._adapted: dict[Hashable, GraphProto] = {}
+        model.opsets[""] = target
+        model.operators = OperatorTable(model.opsets)
+
+    def convert(self) -> None:
+        converted: list[Node] = []
+        for node in [node for node in self._model.nodes if node.alive]:
+            self._inference.infer(node)
+            try:
+                successors = self._successors(node)
+            except NotConvertibleError as error:
+                raise ConversionError(
+                    f"{node} cannot be converted from opset {self._source} to {self._target}: {error}"
+                ) from error
+            for successor in successors:
+                self._inference.infer(successor)
+            converted += successors
+        adopt_order(self._model, converted)
+
+    def _successors(self, node: Node) -> list[Node]:
+        old = node.op
+        if old not in self._kept:
+            self._kept[old] = None
+            if stays_as_it_is(old.proto, self._source, self._target):
+                self._kept[old] = self._model.operators.decode(
+                    old.proto, len(node.inputs), old.output_count, old.subgraph_attributes
+                )
+        if (kept := self._kept[old]) is not None:
+            node.op = kept
+            return [node]
+        inputs = [(value.type, value if _is_small_constant(value) else None) for value in node.inputs]
+        key = (old, *inputs, *(value.name == "" for value in node.outputs))
+        if key not in self._adapted:
+            self._adapted[key] = self._adapt(node)
+        return self._splice(node, self._adapted[key])
+
+    def _adapt(self, node: Node) -> GraphProto:
+        symbols: dict[Dim, str] = {}
+        inputs = [
+            _operand(f"x{slot}", value, symbols)
+            for slot, value in enumerate(node.inputs)
+            if value.type is not ABSENT
+        ]
+        outputs = [
+            _declaration(f"y{slot}", value, symbols)
+            for slot, value in enumerate(node.outputs)
+            if value.name != ""
+        ]
+        return adapt(standalone_node(node), inputs, outputs, self._source, self._target)
+
+    def _splice(self, node: Node, graph: GraphProto) -> list[Node]:
+        model, outputs = self._model, node.outputs
+        values = {"": model.absent, **{f"x{slot}": value for slot, value in enumerate(node.inputs)}}
+        values |= {f"y{slot}": value for slot, value in enumerate(outputs)}
+        for tensor in graph.initializer:
+            if tensor.name not in values:
+                values[tensor.name] = model.constants.of(numpy_helper.to_array(tensor))
+        successors = []
+        for proto in graph.node:
+            if proto.op_type == "Constant":
+                values[proto.output[0]] = model.constants.of(numpy_helper.to_array(proto.attribute[0].t))
+                continue
+            reads = [values[name] for name in proto.input]
+            writes = [values.setdefault(name, Value(None)) if name else Value("") for name in proto.output]
+            successor = Node(self._operator(proto), reads, writes, b"", node.graph, node.position)
+            successors.append(model.add(successor))
+        for value in outputs:
+            if value.producer is node and value.uses:
+                raise NotConvertibleError(f"it has no output like {value.name!r} there")
+        heirs = [each for each in successors if each.op.proto.op_type == node.op.proto.op_type]
+        (heirs or successors)[-1].label = node.label
+        node.outputs = []
+        model.remove_if_unused(node)
+        return successors
+
+    def _operator(self, proto: NodeProto) -> Operator:
+        bare = NodeProto(op_type=proto.op_type, attribute=proto.attribute)
+        key = (bare.SerializeToString(), len(proto.input), len(proto.output))
+        if key not in self._operators:
+            self._operators[key] = self._model.operators.decode(bare, len(proto.input), len(proto.output))
+        return self._operators[key]
+
+
+def _is_small_constant(value: Value) -> bool:
+    return value.constant is not None and value.constant.size <= _MOST_ELEMENTS_SHOWN
+
+
+def _operand(name: str, value: Value, symbols: dict[Dim, str]) -> Operand:
+    known = value.type
+    if value.constant is not None and _is_small_constant(value):
+        return value.constant.proto(name)
+    if known.numbers is not None and known.fixed_shape is not None and known.elem_type == TensorProto.INT64:
+        return helper.make_tensor(name, known.elem_type, known.fixed_shape, known.numbers)
+    return _declaration(name, value, symbols)
+
+
+def _declaration(name: str, value: Value, symbols: dict[Dim, str]) -> ValueInfoProto:
+    if not value.type.elem_type:
+        return ValueInfoProto(name=name)
+    shape = None
+    if value.shape is not None:
+        shape = [d if isinstance(d, int) else symbols.setdefault(d, f"d{len(symbols)}") for d in value.shape]
+    return helper.make_tensor_value_info(name, value.type.elem_type, shape)
