@@ -76,5 +76,12 @@ def _find_culprit(
         else:
             good = steps
     if bad == 0:
-        raise VerificationError(f"the conversion changes the results even with no pass applied: {symptom}")
+        raise VerificationError(
+            f"{_requests(converter.options)} changes the results, with no pass applied: {symptom}"
+        )
     return culprit, symptom
+
+
+def _requests(options: Options) -> str:
+    targets = [f"opset {options.opset}"] * (options.opset is not None) + ["float16"] * options.fp16
+    return f"the conversion to {' and '.join(targets)}" if targets else "the conversion"

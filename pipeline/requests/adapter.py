@@ -12,10 +12,13 @@ import onnx
 from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, ValueInfoProto, helper, version_converter
 
 from burnish.pipeline.graph.operator import standard_domain
+from burnish.pipeline.graph.types import elem_type_name
 
-# These only ever gained attributes and types, and the converter refuses some or cannot take them alone.
-_SAME_MEANING_SINCE = {"Constant": 1, "If": 1, "Loop": 1, "Scan": 9, "SequenceMap": 17, "Shape": 1}
-_GRAPH_TYPES = (AttributeProto.GRAPH, AttributeProto.GRAPHS)
+# From these opsets on, an operator only gained attributes and types. The converter cannot take the first
+# group alone, and has no way back for the second.
+_NEVER_ADAPTED = {"Constant": 1, "If": 1, "Loop": 1, "Scan": 9, "SequenceMap": 17}
+_NOT_ADAPTED_BACK = {"BatchNormalization": 9, "Identity": 1, "Pow": 7, "Shape": 1, "Split": 13}
+_OVER_ONE_AXIS_SINCE_13 = ("Hardmax", "LogSoftmax", "Softmax")
 _ASSERTION = re.compile(r"^.*Assertion `.*?` failed:? ?", re.DOTALL)
 _NO_ADAPTER = re.compile(r"No Adapter (To|From) Version|No Previous Version")
 
@@ -32,10 +35,10 @@ def _schema(op_type: str, opset: int) -> onnx.defs.OpSchema | None:
     return onnx.defs.get_schema(op_type, opset) if onnx.defs.has(op_type, opset) else None
 
 
-def stays_as_it_is(node: NodeProto, source: int, target: int) -> bool:
-    """Whether a node means the same in both opsets. Raises if its type alone shows that it cannot."""
+def carried_over(node: NodeProto, source: int, target: int) -> NodeProto | None:
+    """The node for the other opset, or None if it needs `adapt`. Raises if there can be none."""
     if standard_domain(node.domain):
-        return True
+        return node
     old, new = _schema(node.op_type, source), _schema(node.op_type, target)
     if old is None:
         raise NotConvertibleError(f"opset {source} does not define it")
@@ -43,21 +46,42 @@ def stays_as_it_is(node: NodeProto, source: int, target: int) -> bool:
         first = next(opset for opset in range(target, source + 1) if _schema(node.op_type, opset))
         raise NotConvertibleError(f"it first appears in opset {first}")
     if old.since_version == new.since_version:
-        return True
-    if min(source, target) < _SAME_MEANING_SINCE.get(node.op_type, source + target):
-        if any(attribute.type in _GRAPH_TYPES for attribute in old.attributes.values()):
+        return node
+    alike_since = (_NEVER_ADAPTED if target > source else _NEVER_ADAPTED | _NOT_ADAPTED_BACK).get(
+        node.op_type
+    )
+    if alike_since is None or min(source, target) < alike_since:
+        if any(attribute.type == onnx.defs.OpSchema.AttrType.GRAPH for attribute in old.attributes.values()):
             raise NotConvertibleError("its subgraph has another meaning there")
-        return False
-    for attribute in node.attribute:
-        if attribute.name not in new.attributes:
+        return None
+    kept = NodeProto.FromString(node.SerializeToString())
+    for attribute in [attribute for attribute in kept.attribute if attribute.name not in new.attributes]:
+        default = old.attributes[attribute.name].default_value if attribute.name in old.attributes else None
+        if (
+            default is None
+            or default.type != AttributeProto.INT
+            or attribute.ref_attr_name
+            or attribute.i != default.i
+        ):
             raise NotConvertibleError(f"it has no attribute {attribute.name!r} there")
-    return True
+        kept.attribute.remove(attribute)
+    return kept
+
+
+def require_types(op_type: str, elem_types: Sequence[int], target: int) -> None:
+    """An older operator may take fewer element types. Unknown ones are 0."""
+    schema = _schema(op_type, target)
+    for formal, elem_type in zip(schema.inputs if schema else (), elem_types, strict=False):
+        if elem_type and f"tensor({elem_type_name(elem_type)})" not in formal.types:
+            raise NotConvertibleError(f"it takes no {elem_type_name(elem_type)} there")
 
 
 def adapt(
     node: NodeProto, inputs: Sequence[Operand], outputs: Sequence[ValueInfoProto], source: int, target: int
 ) -> GraphProto:
     """The nodes and constants that stand for one node in another opset. Do not change them."""
+    if node.op_type in _OVER_ONE_AXIS_SINCE_13 and target < 13 <= source:
+        _require_last_axis(node, inputs[0])
     graph = helper.make_graph(
         [node],
         "node",
@@ -68,6 +92,13 @@ def adapt(
     graph.node[0].domain = ""
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", source)])
     return _convert(model.SerializeToString(), target)
+
+
+def _require_last_axis(node: NodeProto, operand: Operand) -> None:
+    """The converter keeps any axis, though it used to mean that axis and all after it."""
+    rank = len(operand.dims if isinstance(operand, TensorProto) else operand.type.tensor_type.shape.dim)
+    if next((each.i for each in node.attribute if each.name == "axis"), -1) not in (-1, rank - 1):
+        raise NotConvertibleError("before opset 13 it can work along the last axis only")
 
 
 @lru_cache(maxsize=1024)
@@ -83,6 +114,6 @@ def _convert(model: bytes, target: int) -> GraphProto:
         IndexError,
     ) as error:
         cause = " ".join(_ASSERTION.sub("", str(error)).split())
-        if _NO_ADAPTER.search(cause):
+        if _NO_ADAPTER.search(cause) or not cause.strip("."):
             raise NotConvertibleError("onnx's version converter has no rule for it") from error
         raise NotConvertibleError(f"onnx's version converter says: {cause}") from error

@@ -203,7 +203,7 @@ def _is_bound_of(value: Value, node: Node) -> bool:
 
 
 def _widens(node: Node) -> bool:
-    if node.kind == "Cast":
+    if node.kind in ("Cast", "CastLike"):
         source = node.inputs[0].type.elem_type
         is_small = source in (BOOL, FLOAT, FLOAT16, DOUBLE) or (
             source in DTYPES and DTYPES[source].itemsize == 1
@@ -220,6 +220,6 @@ def _narrows(node: Node, wide: Value) -> bool:
 
 
 def _is_exacting(node: Node) -> bool:
-    if node.kind == "Cast":
+    if node.kind in ("Cast", "CastLike"):
         return node.output.type.elem_type not in (BOOL, FLOAT, FLOAT16, DOUBLE)
     return node.kind in _EXACTING or node.op.proto.domain == ML_DOMAIN

@@ -59,6 +59,6 @@ def half_slots(node: Node) -> Slots | None:
         if takes_half and (reads or node.kind in TYPED_BY_ATTRIBUTE):
             inputs += reads
             outputs += writes
-        elif 0 in writes:
+        elif 0 in writes or (writes and takes_half):
             can_change = False
     return Slots(tuple(inputs), tuple(outputs)) if can_change and (inputs or outputs) else None

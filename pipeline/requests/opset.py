@@ -11,7 +11,7 @@ from burnish.pipeline.graph.nodes import Node, Value
 from burnish.pipeline.graph.operator import Operator, OperatorTable, standard_domain
 from burnish.pipeline.graph.sizes import Dim
 from burnish.pipeline.graph.types import ABSENT
-from burnish.pipeline.requests.adapter import NotConvertibleError, Operand, adapt, stays_as_it_is
+from burnish.pipeline.requests.adapter import NotConvertibleError, Operand, adapt, carried_over, require_types
 from burnish.pipeline.requests.inlining import adopt_order, drop_dead_nodes, inline_functions
 from burnish.pipeline.requests.opset_functions import opset_of
 from burnish.pipeline.shapes.fallback import standalone_node
@@ -85,11 +85,13 @@ class _GraphConverter:
         old = node.op
         if old not in self._kept:
             self._kept[old] = None
-            if stays_as_it_is(old.proto, self._source, self._target):
+            if (proto := carried_over(old.proto, self._source, self._target)) is not None:
                 self._kept[old] = self._model.operators.decode(
-                    old.proto, len(node.inputs), old.output_count, old.subgraph_attributes
+                    proto, len(node.inputs), old.output_count, old.subgraph_attributes
                 )
         if (kept := self._kept[old]) is not None:
+            if self._target < self._source and kept.signature and not kept.signature.schema.domain:
+                require_types(kept.kind, [value.type.elem_type for value in node.inputs], self._target)
             node.op = kept
             return [node]
         inputs = [(value.type, value if _is_small_constant(value) else None) for value in node.inputs]

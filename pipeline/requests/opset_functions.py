@@ -14,7 +14,7 @@ from burnish.pipeline.io.pieces import Piece, nested, stream
 from burnish.pipeline.io.reorder import Reorderer
 from burnish.pipeline.io.stored import StoredModel
 from burnish.pipeline.io.wire import parse, walk
-from burnish.pipeline.requests.adapter import NotConvertibleError, Operand, adapt, stays_as_it_is
+from burnish.pipeline.requests.adapter import NotConvertibleError, Operand, adapt, carried_over
 
 # Values for attributes that the caller supplies. Unlike defaults, they make an adapter show its work.
 _STAND_INS: dict[int, object] = {AttributeProto.INT: 1, AttributeProto.INTS: [1], AttributeProto.FLOAT: 0.5}
@@ -70,7 +70,7 @@ class _FunctionConverter:
                 if node.op_type == "Constant" and attribute.HasField("t") and not attribute.t.external_data:
                     constants[node.output[0]] = attribute.t
                 for graph in [attribute.g] if attribute.HasField("g") else attribute.graphs:
-                    own = {each.name for each in (*graph.input, *graph.initializer)}
+                    own = {port.name for port in graph.input} | {tensor.name for tensor in graph.initializer}
                     self._convert_nodes(
                         graph.node, {name: constants[name] for name in constants.keys() - own}
                     )
@@ -79,8 +79,8 @@ class _FunctionConverter:
         nodes.extend(map(NodeProto.FromString, converted))
 
     def _successors(self, node: NodeProto, constants: Mapping[str, TensorProto]) -> Iterator[NodeProto]:
-        if stays_as_it_is(node, self._source, self._target):
-            yield node
+        if (kept := carried_over(node, self._source, self._target)) is not None:
+            yield kept
             return
         probe = _with_stand_ins(node)
         inputs = [_operand(name, constants) for name in dict.fromkeys(filter(None, node.input))]
