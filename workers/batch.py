@@ -1,16 +1,20 @@
 """A queued batch, as its owner follows and steers it."""
 
+import logging
 import math
 import time
 from collections.abc import Callable
 
+from burnish.workers.errors import QueueOutageError
 from burnish.workers.ledger.batches import Batches
 from burnish.workers.ledger.connection import Connection, patiently
 from burnish.workers.records import Status
 from burnish.workers.settings import load_settings
 
+log = logging.getLogger(__name__)
+
 _SECONDS_BETWEEN_UPDATES = 0.2
-_SECONDS_OF_PATIENCE = 600
+_MINUTES_OF_PATIENCE = 10
 
 
 class Batch:
@@ -50,7 +54,11 @@ class Batch:
                 return status
             if time.monotonic() >= deadline:
                 raise TimeoutError(f"batch {self.id} has not ended after {timeout:g} s")
-            status = patiently(next_status, min(_SECONDS_OF_PATIENCE, deadline - time.monotonic()))
+            try:
+                status = next_status()
+            except QueueOutageError as error:
+                log.warning("%s; trying again for up to %d minutes", error, _MINUTES_OF_PATIENCE)
+                status = patiently(next_status, min(60 * _MINUTES_OF_PATIENCE, deadline - time.monotonic()))
 
     def cancel(self) -> Status:
         """Drop the queued jobs. Running ones are stopped within seconds; `wait` returns after that."""

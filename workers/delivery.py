@@ -7,9 +7,9 @@ from typing import Any
 from urllib.parse import quote
 
 from celery import Celery
+from celery.app.trace import setup_worker_optimizations
 from celery.exceptions import CPendingDeprecationWarning
 from celery.worker import state
-from kombu import Queue
 from kombu.utils.scheduling import priority_cycle
 
 from burnish.workers import queues
@@ -36,18 +36,19 @@ class Delivery:
         """`handle` gets a job's id and whether it came from a GPU queue. `takes_gpu_work` is asked
         before each message, and told how many from those queues are in hand already."""
 
-        class Choice(priority_cycle):  # type: ignore[misc]
+        class Choice(priority_cycle):
             def consume(self, count: int) -> Sequence[str]:
                 in_hand = sum(_is_for_gpu(request) for request in tuple(state.reserved_requests))
                 return queues.WITH_GPU if takes_gpu_work(in_hand) else queues.WITHOUT_GPU
 
-        app = Celery("burnish", set_as_current=False, fixups=[])
+        app = Celery("burnish", fixups=[])
         app.conf.update(_configuration(redis, Choice))
 
         def job(task: Any, job_id: object) -> None:
             handle(str(job_id), _is_for_gpu(task.request))
 
         app.task(job, name=TASK, bind=True, shared=False)
+        setup_worker_optimizations(app, name)
         self._worker = app.WorkController(
             hostname=name,
             pool_cls="threads",
@@ -56,6 +57,8 @@ class Delivery:
             without_mingle=True,
             without_heartbeat=True,
         )
+        # Kombu raises these for an entry that is no message at all, and Celery would end the worker.
+        self._worker.consumer.connection_errors += (ValueError, KeyError, TypeError)
         self._thread = Thread(target=self._worker.start, name="celery", daemon=True)
 
     def start(self) -> None:
@@ -103,7 +106,7 @@ def _configuration(redis: dict[str, Any], choice: type) -> dict[str, Any]:
         "worker_enable_prefetch_count_reduction": False,
         "worker_enable_remote_control": False,
         "worker_detect_quorum_queues": False,
-        "task_queues": [Queue(name, routing_key=name) for name in queues.WITH_GPU],
+        "task_queues": {name: {"routing_key": name} for name in queues.WITH_GPU},
         "task_default_queue": queues.CPU,
         "task_ignore_result": True,
         "accept_content": ["json"],

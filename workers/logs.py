@@ -5,7 +5,7 @@ import logging
 from datetime import UTC, datetime
 from typing import Literal
 
-from burnish.workers.redaction import redact
+from burnish.workers.redaction import redactor
 
 LogFormat = Literal["text", "json"]
 
@@ -16,8 +16,10 @@ class _Formatter(logging.Formatter):
     def __init__(self, log_format: LogFormat) -> None:
         super().__init__()
         self._log_format = log_format
+        self._redact = redactor()
 
     def format(self, record: logging.LogRecord) -> str:
+        redact = self._redact
         when = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
         level, message = record.levelname.lower(), redact(record.getMessage().strip())
         details = {name: redact(value) for name in _DETAILS if (value := getattr(record, name, None))}
@@ -31,6 +33,7 @@ class _Formatter(logging.Formatter):
 
 
 def start_logging(log_format: LogFormat) -> None:
+    """Call it once the Redis password is known, or the log cannot hide it."""
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter(log_format))
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)

@@ -56,7 +56,7 @@ def serve_monitoring(metrics: Metrics, worker: Worker, host: str, port: int) -> 
     class Handler(MetricsHandler):
         registry = metrics.registry
 
-        def do_GET(self) -> None:
+        def do_GET(self) -> None:  # noqa: N802
             beat = worker.beat
             checks = {
                 "/healthz": time.monotonic() - worker.last_turn < _SECONDS_UNTIL_STUCK,

@@ -72,17 +72,17 @@ class Producer:
         chunk = _UPLOAD_CHUNK if uploading else CHUNK
 
         with self._submission(batch, len(sources)), ThreadPoolExecutor(_PARALLEL_UPLOADS) as pool:
-            for start in range(0, len(sources), chunk):
-                part = sources[start : start + chunk]
-                indexes = range(start, start + len(part))
+            queued = 0
+            while part := sources[queued : queued + chunk]:
+                indexes = range(queued, queued + len(part))
                 if uploading:
                     records = list(pool.map(partial(uploads.upload, batch), indexes, part))
                 else:
                     records = [JobRecord(name=source.name, source=str(source.place)) for source in part]
-                self._add(batch, zip(indexes, part, records, strict=True))
-                progress(indexes.stop)
+                queued = self._add(batch, zip(indexes, part, records, strict=True))
+                progress(queued)
 
-    def _add(self, batch: BatchRecord, jobs: Iterable[tuple[int, Source, JobRecord]]) -> None:
+    def _add(self, batch: BatchRecord, jobs: Iterable[tuple[int, Source, JobRecord]]) -> int:
         rows = [
             (
                 index,
@@ -91,11 +91,13 @@ class Producer:
             )
             for index, source, record in jobs
         ]
-        if not patiently(lambda: self._batches.add(batch.id, rows), _SECONDS_OF_PATIENCE):
+        queued = patiently(lambda: self._batches.add(batch.id, rows), _SECONDS_OF_PATIENCE)
+        if queued is None:
             raise QueueError(
                 f"batch {batch.id} takes no more jobs: it was cancelled, or this producer was silent for "
                 "too long; submit again to queue the rest"
             )
+        return queued
 
     @contextmanager
     def _submission(self, batch: BatchRecord, expected: int) -> Iterator[None]:

@@ -10,6 +10,7 @@ from burnish.pipeline.options import Device
 from burnish.workers.engine.crew import start_crew
 from burnish.workers.errors import EngineError
 from burnish.workers.ledger.connection import Connection, patiently
+from burnish.workers.logs import LogFormat, start_logging
 from burnish.workers.monitoring import Metrics, serve_monitoring
 from burnish.workers.settings import Settings
 from burnish.workers.worker import Worker
@@ -25,9 +26,11 @@ def serve(
     device: Device,
     local_roots: Sequence[Path],
     metrics_address: tuple[str, int] | None,
+    log_format: LogFormat,
 ) -> None:
     """Work until SIGTERM or Ctrl-C, then drain. A second signal gives the running jobs back."""
     connection = Connection(settings)
+    start_logging(log_format)
     signals: list[int] = []
     with start_crew(concurrency, device) as crew:
         patiently(connection.ping, _SECONDS_FOR_REDIS_TO_START)

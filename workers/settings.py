@@ -16,7 +16,7 @@ class Settings(BaseSettings):
     """How long a silent worker or producer counts as alive. All other intervals follow from it."""
     keep_seconds: int = Field(default=7 * 24 * 3600, ge=1)
     """How long Redis keeps a batch after its end."""
-    gpu_min_bytes: ByteSize = ByteSize(16 * 2**20)
+    gpu_min_bytes: ByteSize = ByteSize(8 * 2**20)
     """Sort jobs of this size or more go to the GPU queue."""
     time_limit: float = Field(default=6 * 3600, gt=0)
     memory_limit: ByteSize | None = Field(default=None, gt=0)

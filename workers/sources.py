@@ -134,7 +134,7 @@ def _match(pattern: Place) -> tuple[Place, dict[str, int]]:
         parts = rest.split("/")
         return folder, {name: size for name, size in folder.files() if _lies_in(name.split("/"), parts)}
 
-    files = {}
+    files: dict[str, int] = {}
     for match in map(posixpath.normpath, glob.iglob(rest, root_dir=folder.path, recursive=True)):  # noqa: PTH207
         if (folder.path / match).is_dir():
             files |= {f"{match}/{name}": size for name, size in (folder / match).files()}

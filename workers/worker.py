@@ -156,7 +156,8 @@ class Worker:
     def _conclude(self, claim: Claim, reply: Reply, job: JobRecord | None) -> bool:
         """Whether the job has now ended with this reply."""
         step = decide(reply, claim.setbacks, self._settings.lease_seconds)
-        about = {"job": claim.job_id, "result": job and job.name, "cause": reply.cause}
+        cause = step.cause if isinstance(step, Outcome) else reply.cause
+        about = {"job": claim.job_id, "result": job and job.name, "cause": cause}
         if reply.cuda_faulted:
             log.warning("the engine was restarted after a CUDA fault", extra=about)
         if isinstance(step, Retry):

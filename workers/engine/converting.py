@@ -1,10 +1,12 @@
 """One job: fetch the source, convert or sort it unless that is done already, and store the result."""
 
+import os
 import time
 from contextlib import suppress
 from pathlib import Path
 
-from burnish.kernels.devices import cuda_faulted
+from burnish.kernels import DeviceError
+from burnish.kernels.devices import check_gpu, cuda_faulted
 from burnish.pipeline.convert import convert_file
 from burnish.pipeline.errors import BadInputError
 from burnish.pipeline.options import Device
@@ -35,9 +37,15 @@ def convert(task: Convert, site: Site) -> Reply:
 
     with site.downloads() as downloads:
         started = time.perf_counter()
-        model = _fetch_with_side_files(source, downloads / "source")
-        earlier = None if batch.force else results.read_report(result)
-        if earlier and _is_current(earlier, batch, model) and results.is_whole(result, earlier):
+        try:
+            model = _fetch_with_side_files(source, downloads / "source")
+        except FileNotFoundError:
+            # Only success removes an upload, so Redis has lost its last writes, that outcome among them.
+            if job.uploaded and (earlier := _earlier_report(result, batch)):
+                return Reply(verdict="done", figures=Figures.of(earlier))
+            raise
+        earlier = None if batch.force else _earlier_report(result, batch)
+        if earlier and earlier.source.digest == source_digest(model):
             return Reply(verdict="done", skipped=True, figures=Figures.of(earlier))
         inputs = _fetch_inputs(source, site, downloads / "inputs")
         fetching = time.perf_counter() - started
@@ -62,9 +70,16 @@ def _fetch_with_side_files(source: Place, folder: Path) -> Path:
     return model
 
 
-def _is_current(report: Report, batch: BatchRecord, model: Path) -> bool:
-    same_work = (report.version, report.kind, report.options) == (VERSION, batch.kind, batch.options)
-    return same_work and report.source.digest == source_digest(model)
+def _earlier_report(result: Place, batch: BatchRecord) -> Report | None:
+    """That of a whole result which this release has made with the batch's options."""
+    report = results.read_report(result)
+    if report is None or (report.version, report.kind, report.options) != (
+        VERSION,
+        batch.kind,
+        batch.options,
+    ):
+        return None
+    return report if results.is_whole(result, report) else None
 
 
 def _fetch_inputs(source: Place, site: Site, folder: Path) -> Path | None:
@@ -79,6 +94,10 @@ def _fetch_inputs(source: Place, site: Site, folder: Path) -> Path | None:
 
 
 def _make(model: Path, made: Path, inputs: Path | None, batch: BatchRecord, device: Device) -> Report:
+    if batch.kind == "sort" and device == "auto" and os.environ.get("CUDA_VISIBLE_DEVICES"):
+        # An engine outlives its jobs, so starting CUDA pays even where one job alone would not.
+        with suppress(DeviceError):
+            check_gpu()
     try:
         if batch.kind == "sort":
             return sort_file(model, made, batch.options, device=device)

@@ -32,8 +32,10 @@ class Crew:
             return sum(engine.gpu is not None for engine in self._idle)
 
     def device_for(self, engine: Engine, crashes: int) -> Device:
-        """The GPU may be what crashed, so a later attempt does without it."""
-        return self._device if engine.gpu and not crashes else "cpu"
+        if engine.gpu is None:
+            return "cpu" if self._device == "cpu" else "auto"
+        # The GPU may be what crashed, so a later attempt does without it.
+        return "cpu" if crashes else self._device
 
     @contextmanager
     def engine(self, wants_gpu: bool) -> Iterator[Engine]:
@@ -59,9 +61,9 @@ def default_concurrency() -> int:
 
 
 @contextmanager
-def start_crew(size: int, device: Device) -> Iterator[Crew]:
+def start_crew(size: int, device: Device, *, wants_gpus: bool = True) -> Iterator[Crew]:
     """Returns at once; the engines load their libraries meanwhile."""
-    found = _usable_gpus(device)
+    found = _usable_gpus(device) if wants_gpus or device == "cuda" else []
     if len(found) > size:
         log.warning("only %d of %d GPUs are used, since each needs an engine of its own", size, len(found))
     with scratch_folder() as folder, ExitStack() as stack:

@@ -1,6 +1,7 @@
 """The worker's handle on one engine: start it, watch it through a job, and replace it."""
 
 import os
+import select
 import signal
 import subprocess
 import sys
@@ -18,7 +19,7 @@ from burnish.workers.errors import EngineError
 from burnish.workers.redaction import redact
 from burnish.workers.storage.local import LocalPlace
 
-_SECONDS_BETWEEN_LOOKS = 0.1
+_MILLISECONDS_BETWEEN_LOOKS = 100
 _SECONDS_TO_START = 300
 _LOG_LINES = 8
 _LOG_BYTES = 8192
@@ -44,6 +45,7 @@ class Engine:
         folder.mkdir()
         self._scratch = folder / "files"
         self._log = folder / "log"
+        self._ready = False
         self._closed = False
         self._closing = Lock()
         self._start()
@@ -94,7 +96,7 @@ class Engine:
 
     def _receive(self, stop: Event, limits: Limits, started: float | None = None) -> bytes:
         deadline = (started or time.monotonic()) + limits.seconds
-        while not self._pipe.poll(_SECONDS_BETWEEN_LOOKS):
+        while not self._poller.poll(_MILLISECONDS_BETWEEN_LOOKS):
             if stop.is_set():
                 raise _InterruptedError
             if self._process.poll() is not None:
@@ -143,6 +145,8 @@ class Engine:
         self._scratch.mkdir()
         self._ready = False
         self._pipe, far_end = Pipe()
+        self._poller = select.poll()
+        self._poller.register(self._pipe, select.POLLIN)
         environment = {
             # Idle BLAS threads spin while NumPy loads, and engines fill the cores by themselves.
             "OPENBLAS_NUM_THREADS": "1",

@@ -6,6 +6,8 @@ MAY_STORE and waits for the same word back, which it gets only while the job is 
 
 from typing import Literal
 
+from pydantic import Field
+
 from burnish.pipeline.options import Device
 from burnish.workers.records import BatchRecord, JobRecord, Record
 from burnish.workers.summary import Entry, Figures
@@ -47,6 +49,6 @@ class Reply(Record):
     cause: str | None = None
     skipped: bool = False
     figures: Figures | None = None
-    seconds: dict[str, float] = {}
+    seconds: dict[str, float] = Field(default_factory=dict)
     cuda_faulted: bool = False
     """The engine's CUDA context may be unusable, so it should be replaced."""

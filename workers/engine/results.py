@@ -26,16 +26,14 @@ def is_whole(result: Place, report: Report) -> bool:
 
 
 def store(made: Path, report: Report, result: Place) -> None:
-    """Move a result from where it was made, in an order that leaves no report beside another's model."""
-    earlier = read_report(result)
+    """Move a result from where it was made, in an order that leaves no report beside another's model.
+
+    An earlier result's side files stay: they are named by their contents, so other models may share them.
+    """
     for name in report.result.side_files:
         (result.parent / name).receive(made.parent / name)
+    earlier = read_report(result)
     if earlier and earlier.result.digest != report.result.digest:
         report_place(result).remove()
     result.receive(made)
     report_place(result).receive(made.with_name(made.name + REPORT_SUFFIX))
-
-    for name in set(earlier.result.side_files if earlier else ()) - set(report.result.side_files):
-        # The earlier report is only a file in the destination, so it may name no more than its own.
-        if name.startswith(f"{result.name}.") and "/" not in name:
-            (result.parent / name).remove()

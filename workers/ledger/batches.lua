@@ -17,9 +17,12 @@ function operations.still_submitting(call)
   redis.call('ZADD', SUBMITTING, 'XX', now + call.lease, call.batch)
 end
 
--- False if the batch takes no more jobs.
+-- How many jobs the batch has now, or false if it takes no more.
 function operations.add(call)
   if field(call.batch, 'state') ~= 'submitting' then return false end
+  local total = tonumber(field(call.batch, 'total'))
+  -- A crash has cost Redis its last writes, so the producer must go back.
+  if tonumber(call.jobs[1][1]) > total then return total end
   local added = 0
   for _, job in ipairs(call.jobs) do
     local index, queue, record = unpack(job)
@@ -32,7 +35,7 @@ function operations.add(call)
   end
   count(call.batch, 'total', added)
   count(call.batch, 'queued', added)
-  return true
+  return total + added
 end
 
 local function seal(batch)

@@ -34,9 +34,13 @@ class Batches:
     def still_submitting(self, batch_id: str) -> None:
         self._call("still_submitting", batch=batch_id, lease=self._settings.lease_seconds)
 
-    def add(self, batch_id: str, jobs: Iterable[tuple[int, str, str]]) -> bool:
-        """Queue jobs, each an index, a queue and a record in JSON. False if the batch is sealed."""
-        return bool(self._call("add", batch=batch_id, jobs=[(str(index), *rest) for index, *rest in jobs]))
+    def add(self, batch_id: str, jobs: Iterable[tuple[int, str, str]]) -> int | None:
+        """Queue jobs, each an index, a queue and a record in JSON.
+
+        Returns the index to go on from, or None if the batch is sealed.
+        """
+        total = self._call("add", batch=batch_id, jobs=[(str(index), *rest) for index, *rest in jobs])
+        return None if total is False else int(total)
 
     def seal(self, batch_id: str) -> None:
         self._call("seal", batch=batch_id)

@@ -1,15 +1,17 @@
 """The way to Redis: its address, the ledger's script, and errors that never show the password."""
 
 import json
+import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import resources
 from typing import Any, TypeVar
 
 import redis
 from redis.backoff import NoBackoff
 from redis.connection import parse_url
+from redis.exceptions import NoScriptError
 from redis.retry import Retry
 
 from burnish.pipeline.errors import OptionError
@@ -34,11 +36,12 @@ class Connection:
         """As redis-py reads the address."""
         keep_secret(self.parameters.get("password", ""))
         # One retry replaces a connection that a restart has left stale.
-        defaults = {**TIMEOUTS, "decode_responses": True, "retry": Retry(NoBackoff(), 1)}
+        defaults: dict[str, Any] = {**TIMEOUTS, "decode_responses": True, "retry": Retry(NoBackoff(), 1)}
         self._client = redis.Redis.from_pool(redis.ConnectionPool(**defaults | self.parameters))
         folder = resources.files(__package__)
         source = "\n".join([*((folder / name).read_text(encoding="utf-8") for name in _SCRIPTS), _DISPATCH])
         self._script = self._client.register_script(source)
+        self._per_thread = threading.local()
 
     @property
     def address(self) -> str:
@@ -53,6 +56,15 @@ class Connection:
         """Run one of the ledger's operations. Lua has one empty table, so an empty list comes as {}."""
         with self.client():
             return json.loads(self._script(args=(operation, json.dumps(arguments))))
+
+    def call_often(self, operation: str, **arguments: Any) -> Any:
+        """As `call`, on a connection that this thread keeps: the client's layers cost as much as the trip."""
+        with self.client() as client, suppress(redis.ConnectionError, NoScriptError):
+            if (own := getattr(self._per_thread, "connection", None)) is None:
+                own = self._per_thread.connection = client.connection_pool.make_connection()
+            own.send_command("EVALSHA", self._script.sha, 0, operation, json.dumps(arguments))
+            return json.loads(own.read_response())
+        return self.call(operation, **arguments)
 
     @contextmanager
     def client(self) -> Iterator[Any]:

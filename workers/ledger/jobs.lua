@@ -58,6 +58,7 @@ end
 local function renew(id, token, lease)
   local job = load_job(id)
   if not is_held(job, token) then return false end
+  redis.call('ZREM', LEASES, id)
   redis.call('ZADD', LEASES, now + lease, id)
   return not is_cancelled(id, job)
 end

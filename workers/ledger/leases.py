@@ -36,7 +36,7 @@ def new_token() -> str:
 
 class Leases:
     def __init__(self, connection: Connection, worker: WorkerStatus, seconds: float) -> None:
-        self._call = connection.call
+        self._call = connection.call_often
         self._worker = worker
         self._seconds = seconds
 

@@ -27,14 +27,14 @@ def run_batch(
 ) -> tuple[Status, list[Entry]]:
     destination = locate(plan.batch.destination)
     if isinstance(destination, LocalPlace):
-        destination.path.mkdir(parents=True, exist_ok=True)
         (destination.path / plan.batch.folder).mkdir(parents=True)
     # What there is to tell is in the outcomes.
     for name in ("burnish.workers", "celery", "kombu"):
         logging.getLogger(name).addHandler(logging.NullHandler())
     try:
         # The engines are the slowest to start, so the rest is only imported once they are on their way.
-        with start_crew(min(concurrency, len(plan.sources)), device) as crew:
+        size = min(concurrency, len(plan.sources))
+        with start_crew(size, device, wants_gpus=plan.batch.kind == "sort") as crew:
             if server := find_server():
                 from burnish.workers.standalone.queued import run_queued
 

@@ -1,7 +1,9 @@
 """The commands that make and follow batches: `run`, `submit`, `status`, `wait`, `cancel` and `retry`."""
 
+import gc
 import signal
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated
 
@@ -22,7 +24,7 @@ from burnish.cli.fleet_flags import (
 )
 from burnish.pipeline.options import Options
 from burnish.workers.errors import QueueError
-from burnish.workers.records import Status
+from burnish.workers.records import Record, Status
 
 if TYPE_CHECKING:
     from burnish.workers.batch import Batch
@@ -69,6 +71,7 @@ def run(
     except KeyboardInterrupt:
         terminal.note("Interrupted. The finished results are stored; run the same command to resume.")
         raise
+    gc.freeze()  # Spares the exit a collection of all that Celery has loaded.
     batch_display.show_ending(*ending, as_json)
 
 
@@ -115,7 +118,7 @@ def status(
         return
     batches, workers = ledger.recent(), ledger.workers()
     if as_json:
-        found = {"batches": batches, "workers": workers}
+        found: dict[str, Sequence[Record]] = {"batches": batches, "workers": workers}
         terminal.print_json({key: [each.model_dump(mode="json") for each in found[key]] for key in found})
         return
     if batches:
@@ -123,8 +126,8 @@ def status(
         terminal.print_table(("Batch", "State", "Jobs", "Destination"), rows)
     terminal.say("" if batches else "No batches.")
     if workers:
-        rows = [(each.name, each.version, ", ".join(each.devices), ", ".join(each.jobs)) for each in workers]
-        terminal.print_table(("Worker", "Version", "Engines", "Working on"), rows)
+        hosts = [(each.name, each.version, ", ".join(each.devices), ", ".join(each.jobs)) for each in workers]
+        terminal.print_table(("Worker", "Version", "Engines", "Working on"), hosts)
     else:
         terminal.say("No worker is alive.")
 

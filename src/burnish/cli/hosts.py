@@ -8,7 +8,7 @@ import typer
 from burnish.cli import terminal
 from burnish.cli.flags import DeviceFlag, JsonFlag, flag
 from burnish.cli.fleet_flags import ConcurrencyFlag, MemoryLimitFlag, RedisFlag, TimeLimitFlag
-from burnish.workers.logs import LogFormat, start_logging
+from burnish.workers.logs import LogFormat
 
 _STYLES = {"ok": "green", "note": "yellow", "problem": "bold red"}
 
@@ -44,9 +44,10 @@ def worker(
     from burnish.workers.settings import load_settings
 
     settings = load_settings(redis_url=redis_url, time_limit=time_limit, memory_limit=memory_limit)
-    start_logging(log_format)
     metrics_address = (metrics_host, metrics_port) if metrics_port else None
-    serve(settings, concurrency or default_concurrency(), device, local_roots or (), metrics_address)
+    serve(
+        settings, concurrency or default_concurrency(), device, local_roots or (), metrics_address, log_format
+    )
 
 
 def doctor(

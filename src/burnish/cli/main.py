@@ -3,6 +3,7 @@
 Commands import what is slow to load (onnx, Numba, Celery) when they run, so that none pays for another's.
 """
 
+import gc
 import os
 from typing import Annotated, Any
 
@@ -81,4 +82,6 @@ app.command()(inspecting.passes)
 
 
 def main() -> None:
+    # Imports make many objects and no garbage; at the usual 700, collecting takes a tenth of their time.
+    gc.set_threshold(20_000)
     app(prog_name="burnish")
