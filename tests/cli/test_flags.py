@@ -1,0 +1,125 @@
+"""From what users type to Options."""
+
+import re
+import shlex
+
+import pytest
+import typer
+from typer.testing import CliRunner
+
+from burnish.cli.flags import with_conversion_options
+from burnish.cli.main import app
+from burnish.pipeline.options import Options
+from burnish.pipeline.passes.catalog import available_passes
+from tests.tools import ROOT
+
+COMMANDS = typer.main.get_command(app).commands
+
+
+def parse(line, **variables):
+    parsed = []
+    probe = typer.Typer()
+
+    @probe.command()
+    @with_conversion_options
+    def command(options: Options):
+        parsed.append(options)
+
+    result = CliRunner().invoke(probe, shlex.split(line), env=variables, catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return parsed[0]
+
+
+@pytest.mark.parametrize(
+    ("line", "fields"),
+    [
+        ("", {}),
+        ("--no-verify", {"verify": False}),
+        ("--verify-inputs s3://b/x.npz", {"verify_inputs": "s3://b/x.npz"}),
+        ("--require-verified --rtol 1e-3 --atol 0", {"require_verified": True, "rtol": 0.001, "atol": 0}),
+        ("--input-shape x:1,3 --input-shape y:0", {"input_shapes": {"x": (1, 3), "y": (0,)}}),
+        ("--input-shape input:0:1,224", {"input_shapes": {"input:0": (1, 224)}}),
+        ("--input-shape 'x:[1, 3]' --input-shape 'y:(2,)'", {"input_shapes": {"x": (1, 3), "y": (2,)}}),
+        ("--input-shape scalar:", {"input_shapes": {"scalar": ()}}),
+        (
+            "--dim batch=1,past=0 --dim 'past + 1 = 1' --dim batch=1",
+            {"dims": {"batch": 1, "past": 0, "past + 1": 1}},
+        ),
+        ("--outputs 'b:0, a' --outputs c,a,", {"outputs": ("b:0", "a", "c")}),
+        ("--opset 21 --fp16 --order dfs", {"opset": 21, "fp16": True, "order": "dfs"}),
+        ("--freeze-initializers", {"freeze_initializers": True}),
+        ("--external-data --explain", {"external_data": True, "explain": True}),
+    ],
+)
+def test_flags_become_options(line, fields):
+    assert parse(line) == Options(**fields)
+
+
+def test_passes_are_named_one_by_one_or_with_commas():
+    first, second = [each.name for each in available_passes() if not each.opt_in][:2]
+    assert parse(f"--skip {first},{second}").skip == (first, second)
+    assert parse(f"--only {first} --only {second}").only == (first, second)
+    assert parse(f"--enable {first}").enable == (first,)
+
+
+def test_variables_set_what_flags_do_not():
+    variables = {
+        "BURNISH_VERIFY": "0",
+        "BURNISH_OPSET": "17",
+        "BURNISH_INPUT_SHAPE": "x:1,2 y:3",
+        "BURNISH_RTOL": "",
+    }
+    assert parse("", **variables) == Options(verify=False, opset=17, input_shapes={"x": (1, 2), "y": (3,)})
+    assert parse("--verify --opset 21 --input-shape z:4", **variables) == Options(
+        opset=21, input_shapes={"z": (4,)}
+    )
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("--input-shape 1,3,224", "image:1,3,224,224"),
+        ("--input-shape x:-1,3", "use --dim"),
+        ("--input-shape x:1,,3", "--input-shape x:1,,3"),
+        ("--input-shape x:1 --input-shape x:2", "two different values"),
+        (f"--input-shape x:{2**63}", f"--input-shape {2**63}"),
+        ("--dim batch", "batch=1"),
+        ("--dim batch=1.5", "whole size"),
+        ("--dim n=1,n=2", "two different values"),
+        ("--outputs ''", "--outputs is empty"),
+        ("--opset 0", "--opset 0"),
+        ("--rtol -1", "--rtol -1"),
+        ("--atol nan", "--atol nan"),
+        ("--order random", "'keep', 'bfs', 'dfs'"),
+        ("--no-verify --require-verified", "contradicts"),
+        ("--no-verify --verify-inputs x.npz", "contradicts"),
+        ("--no-verfy", "--no-verify"),
+    ],
+)
+def test_wrong_usage_is_named_before_any_file_is_read(burnish, line, cause):
+    assert cause in burnish("optimize", "absent.onnx", "out.onnx", *shlex.split(line), status=2).stderr
+
+
+@pytest.mark.parametrize("name", ["--skip", "--only", "--enable"])
+def test_a_mistyped_pass_gets_the_nearest_name(burnish, name):
+    meant = available_passes()[0].name
+    typed = meant[:2] + meant[3:]
+    assert meant in burnish("optimize", "absent.onnx", "out.onnx", name, typed, status=2).stderr
+
+
+@pytest.mark.parametrize("command", ["optimize", "run", "submit"])
+def test_every_option_has_a_flag(command):
+    assert {parameter.name for parameter in COMMANDS[command].params} >= set(Options.model_fields)
+
+
+def test_the_manual_names_every_command_and_flag_and_no_other():
+    manual = (ROOT / "docs/commands.md").read_text(encoding="utf-8")
+    flags = {
+        name
+        for command in COMMANDS.values()
+        for parameter in command.params
+        for name in parameter.opts + parameter.secondary_opts
+        if name.startswith("--") and not parameter.hidden
+    }
+    assert set(re.findall(r"--\w[\w-]*", manual)) == flags | {"--help", "--version"}
+    assert set(re.findall(r"`burnish ([a-z]+)", manual)) == set(COMMANDS)

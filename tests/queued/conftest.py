@@ -1,0 +1,65 @@
+import os
+from contextlib import closing
+
+import pytest
+
+from tests.queued.fleet import Fleet, Machine
+from tests.queued.servers import S3, Redis, isolated_environment
+from tests.tools import require
+
+
+@pytest.fixture(autouse=True)
+def no_real_fleet_or_store(monkeypatch):
+    for name in os.environ.keys() - isolated_environment().keys():
+        monkeypatch.delenv(name)
+
+
+@pytest.fixture(scope="session")
+def redis_program():
+    return require("redis-server", "valkey-server")
+
+
+@pytest.fixture
+def machine(tmp_path):
+    with closing(Machine(tmp_path)) as machine:
+        yield machine
+
+
+@pytest.fixture
+def fleet(tmp_path, redis_program):
+    """A Redis server of its own, and no worker yet."""
+    redis = Redis(redis_program, tmp_path / "redis")
+    with closing(Fleet(tmp_path, redis)) as fleet:
+        yield fleet
+    redis.kill()
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    server = S3(require("weed"), tmp_path_factory.mktemp("s3"))
+    yield server
+    server.kill()
+
+
+@pytest.fixture
+def s3(s3_server, no_real_fleet_or_store, monkeypatch):
+    for name, value in s3_server.environment.items():
+        monkeypatch.setenv(name, value)
+    return s3_server
+
+
+@pytest.fixture(scope="session")
+def staffed_fleet(tmp_path_factory, redis_program):
+    folder = tmp_path_factory.mktemp("fleet")
+    redis = Redis(redis_program, folder / "redis")
+    with closing(Fleet(folder, redis)) as fleet:
+        fleet.worker(roots=[tmp_path_factory.getbasetemp()], ready=False)
+        yield fleet
+    redis.kill()
+
+
+@pytest.fixture
+def staffed(staffed_fleet, tmp_path):
+    """Folders of the test's own, and a worker that is shared with the tests that do it no harm."""
+    with closing(Fleet(tmp_path, staffed_fleet.redis)) as fleet:
+        yield fleet

@@ -1,0 +1,182 @@
+"""Real Redis and S3 servers on loopback, which can be killed and started again with their data."""
+
+import json
+import os
+import random
+import socket
+import subprocess
+import time
+import urllib.error
+import urllib.request
+import uuid
+from contextlib import suppress
+
+import redis
+from obstore.store import S3Store
+
+from burnish.workers.lifetime import die_with_parent
+
+ACCESS_KEY = "dummy-access-key"
+SECRET_KEY = "dummy-secret-key"
+PASSWORD = "dummy-redis-password"
+
+_handed_out = set()
+
+
+def until(condition, seconds=90):
+    """Wait for `condition()` to be true, and return its value."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"waited {seconds} s in vain"
+        time.sleep(0.02)
+    return value
+
+
+def free_port():
+    """Below the ephemeral range, so that no client takes it while its server is being restarted."""
+    while True:
+        port = random.SystemRandom().randrange(12_000, 32_000)
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            if port not in _handed_out:
+                _handed_out.add(port)
+                return port
+
+
+class Server:
+    def __init__(self, folder, command):
+        folder.mkdir(parents=True, exist_ok=True)
+        self.folder = folder
+        self.command = [str(word) for word in command]
+        self.start()
+
+    def start(self):
+        with (self.folder / "log").open("a") as log:
+            self.process = subprocess.Popen(
+                self.command, cwd=self.folder, stdout=log, stderr=log, preexec_fn=die_with_parent
+            )
+        until(lambda: self.process.poll() is not None or self.answers())
+        assert self.process.poll() is None, (self.folder / "log").read_text()[-2000:]
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+
+class Redis(Server):
+    def __init__(self, program, folder, *settings, url=None):
+        self.port = free_port()
+        self.url = url or f"redis://:{PASSWORD}@127.0.0.1:{self.port}/0"
+        self.client = redis.Redis.from_url(self.url, decode_responses=True)
+        address = ["--bind", "127.0.0.1", "--port", self.port, "--requirepass", PASSWORD]
+        super().__init__(folder, [program, *address, "--save", "", "--appendonly", "yes", *settings])
+
+    def answers(self):
+        connection = self.client.connection_pool.make_connection()
+        with suppress(redis.ConnectionError):
+            connection.connect()
+            connection.disconnect()
+            return self.client.ping()
+        return False
+
+    def journal(self):
+        """What is on disk now."""
+        self.client.config_set("appendfsync", "always")
+        return {file: file.read_bytes() for file in self.folder.rglob("*.aof*")}
+
+    def crash_back_to(self, journal):
+        """As after a power cut, which loses what was written since."""
+        self.kill()
+        for file, contents in journal.items():
+            file.write_bytes(contents)
+        self.start()
+
+
+class S3(Server):
+    def __init__(self, program, folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        credentials = [{"accessKey": ACCESS_KEY, "secretKey": SECRET_KEY}]
+        identity = {
+            "name": "tests",
+            "credentials": credentials,
+            "actions": ["Admin", "Read", "Write", "List"],
+        }
+        (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+        ports = {
+            f"{part}.port{kind}": free_port()
+            for part in ("master", "volume", "filer", "s3")
+            for kind in ("", ".grpc")
+        }
+        self.filer = f"http://127.0.0.1:{ports['filer.port']}"
+        self.endpoint = f"http://127.0.0.1:{ports['s3.port']}"
+        self.environment = {
+            "AWS_ENDPOINT_URL": self.endpoint,
+            "AWS_METADATA_ENDPOINT": self.endpoint,
+            "AWS_ACCESS_KEY_ID": ACCESS_KEY,
+            "AWS_SECRET_ACCESS_KEY": SECRET_KEY,
+            "AWS_REGION": "us-east-1",
+        }
+        flags = (
+            "-dir=. -ip=127.0.0.1 -ip.bind=127.0.0.1 -master.telemetry=false -master.peers=none -s3 "
+            "-s3.port.iceberg=0 -s3.config=s3.json -master.volumeSizeLimitMB=256 -volume.max=40 "
+            "-filer.localSocket=f.sock -s3.localSocket=s.sock"
+        )
+        self.store = S3Store(
+            "models",
+            endpoint=self.endpoint,
+            region="us-east-1",
+            access_key_id=ACCESS_KEY,
+            secret_access_key=SECRET_KEY,
+            client_options={"allow_http": True},
+            retry_config={"max_retries": 0},
+        )
+        super().__init__(
+            folder, [program, "server", *flags.split(), *(f"-{n}={p}" for n, p in ports.items())]
+        )
+
+    def answers(self):
+        """A folder under the filer's /buckets is a bucket."""
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with suppress(Exception):
+            with suppress(urllib.error.HTTPError):
+                direct.open(urllib.request.Request(f"{self.filer}/buckets/models/", method="POST"), timeout=5)
+            self.store.put("ready", b"yes")
+            return True
+        return False
+
+    def new_prefix(self):
+        return Prefix(self.store, uuid.uuid4().hex)
+
+
+class Prefix:
+    """A folder in the bucket, read and written without the product's own storage code."""
+
+    def __init__(self, store, key):
+        self.store, self.key = store, key
+        self.url = f"s3://models/{key}"
+
+    def put(self, name, contents):
+        self.store.put(f"{self.key}/{name}", contents)
+
+    def get(self, name):
+        return bytes(self.store.get(f"{self.key}/{name}").bytes())
+
+    def names(self):
+        return sorted(found["path"][len(self.key) + 1 :] for found in self.store.list(self.key).collect())
+
+    def download(self, folder):
+        for name in self.names():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(self.get(name))
+        return folder
+
+
+def isolated_environment():
+    """This process's variables without any that name a real fleet, store or proxy, or slow every start."""
+    foreign = ("BURNISH_", "AWS_", "AZURE_", "GOOGLE_", "CELERY_", "PYTHONDONTWRITEBYTECODE")
+    kept = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith(foreign) and not name.lower().endswith("_proxy")
+    }
+    return kept | {"ORT_DISABLE_TELEMETRY": "1", "CUDA_VISIBLE_DEVICES": ""}

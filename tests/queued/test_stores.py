@@ -1,0 +1,214 @@
+"""Sources and results in a real S3 server."""
+
+import json
+import shutil
+
+import numpy as np
+import onnx
+import pytest
+
+from burnish.pipeline.errors import BadInputError
+from burnish.workers.errors import StoreError
+from burnish.workers.sources import list_sources
+from burnish.workers.storage.locating import locate
+from tests.queued.fleet import Fleet
+from tests.queued.models import (
+    SAMPLES,
+    assert_matches_report,
+    assert_tiny_result,
+    read_report,
+    run_model,
+    tiny_model,
+    write_models,
+)
+from tests.queued.servers import ACCESS_KEY, PASSWORD, SECRET_KEY, Redis, free_port, until
+
+TRAPS = SAMPLES / "traps"
+AWKWARD_NAMES = ["Café au lait.ONNX", "50% off #1?.onnx", "a+b&c=[d]/~x%20y.onnx"]
+
+
+@pytest.fixture(scope="module")
+def cloud_fleet(tmp_path_factory, redis_program, s3_server):
+    folder = tmp_path_factory.mktemp("cloud")
+    fleet = Fleet(folder, Redis(redis_program, folder / "redis"))
+    fleet.environment |= s3_server.environment
+    fleet.workers = [fleet.worker(roots=[], ready=False) for _ in range(2)]
+    yield fleet
+    fleet.close()
+    fleet.redis.kill()
+
+
+@pytest.fixture
+def cloud(cloud_fleet, s3):
+    """Two workers that can reach the store and no local folder."""
+    return cloud_fleet
+
+
+def assert_same_outputs(result):
+    inputs = dict(np.load(TRAPS / "external_weights.0.npz"))
+    expected = run_model(TRAPS / "external_weights.onnx", **inputs)
+    np.testing.assert_allclose(run_model(result, **inputs)[0], expected[0], rtol=1e-5, atol=1e-6)
+    assert_matches_report(result)
+
+
+def test_s3_to_s3(cloud, s3, tmp_path):
+    models, out = s3.new_prefix(), s3.new_prefix()
+    for name in AWKWARD_NAMES:
+        models.put(name, tiny_model())
+    for name in ("external_weights.onnx", "external_weights.data"):
+        models.put(f"big/{name}", (TRAPS / name).read_bytes())
+
+    waited = cloud.command("submit", models.url, "--out", out.url, "--external-data", "--wait", "--json")
+
+    status = json.loads(waited.stdout)
+    assert status["done"] == status["verified"] == 4
+    out.download(tmp_path)
+    for name in AWKWARD_NAMES:
+        assert_tiny_result(tmp_path / name)
+    assert read_report(tmp_path / "big/external_weights.onnx")["result"]["side_files"]
+    assert_same_outputs(tmp_path / "big/external_weights.onnx")
+    summary = json.loads(out.get(f"_batches/{status['batch']}/summary.json"))
+    assert all(job["report"] for job in summary["jobs"])
+
+    # A change in a side file alone makes its model due again.
+    weights = bytearray((TRAPS / "external_weights.data").read_bytes())
+    weights[0] ^= 1
+    models.put("big/external_weights.data", bytes(weights))
+    assert cloud.submit(models.url, out=out.url, external_data=True).wait(90).skipped == 3
+    assert_matches_report(out.download(tmp_path) / "big/external_weights.onnx")
+
+
+def test_local_sources_are_uploaded_and_removed_once_they_have_succeeded(cloud, s3, tmp_path):
+    models, out = write_models(tmp_path / "in", "hold-upload.onnx"), s3.new_prefix()
+    for name in ("external_weights.onnx", "external_weights.data", "external_weights.0.npz"):
+        shutil.copy(TRAPS / name, models)
+    shutil.copy(SAMPLES / "invalid" / "cycle.onnx", models)
+    shutil.copy(SAMPLES / "invalid" / "external_data_outside.onnx", models)
+
+    def uploads():
+        return sorted(name.rpartition("/")[2] for name in out.names() if f"{batch.id}/sources/" in name)
+
+    batch = cloud.submit(models, out=out.url)
+    until(lambda: uploads() == ["cycle.onnx", "hold-upload.onnx"])
+    cloud.release("hold-upload.onnx")
+    ended = batch.wait(90)
+
+    assert (ended.done, ended.failed) == (2, 2)
+    assert uploads() == ["cycle.onnx"]
+    assert_same_outputs(out.download(tmp_path / "out") / "external_weights.onnx")
+
+
+@pytest.mark.parametrize("given_as", ["beside the model", "local file", "object"])
+def test_the_users_inputs_reach_the_worker(cloud, s3, tmp_path, given_as):
+    """The model runs only on one magic number, so only a job that reads the inputs can verify it."""
+    models, out = tmp_path / "in", s3.new_prefix()
+    models.mkdir()
+    locked = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["": 17]>
+        locked (float[4] x, int64 key) => (float y) <int64 magic = {918273}> {
+            index = Sub(key, magic)
+            y = Gather(x, index)
+        }""")
+    onnx.save(locked, models / "a.onnx")
+    inputs = models / "a.0.npz" if given_as == "beside the model" else tmp_path / "inputs.npz"
+    np.savez(inputs, x=np.zeros(4, np.float32), key=918273)
+    out.put("inputs.npz", inputs.read_bytes())
+    reference = {"local file": inputs, "object": f"{out.url}/inputs.npz"}.get(given_as)
+
+    assert cloud.submit(models, out=out.url, verify_inputs=reference).wait(90).verified == 1
+    (models / "a.0.npz").unlink(missing_ok=True)
+    assert cloud.submit(models, out=out.url, force=True).wait(90).unverified == 1
+
+
+def test_a_worker_without_roots_refuses_local_paths_and_the_batch_still_ends(cloud, tmp_path):
+    write_models(tmp_path / "in", "a.onnx")
+    waited = cloud.command("submit", tmp_path / "in", "--out", tmp_path / "out", "--wait", status=1)
+    assert waited.stderr.count("started without --local-root") == 2
+    assert "the summary was not stored" in waited.stderr
+    assert not (tmp_path / "out").exists()
+
+
+def test_no_credential_is_stored_or_logged(cloud, s3, tmp_path):
+    out = s3.new_prefix()
+    assert cloud.submit(write_models(tmp_path, "a.onnx"), out=out.url).wait(90).succeeded
+    files = [*cloud.redis.folder.rglob("*.aof"), *(worker.log for worker in cloud.workers)]
+    everything = b"".join([*(file.read_bytes() for file in files), *map(out.get, out.names())])
+    assert out.url.encode() in everything
+    assert not [secret for secret in (ACCESS_KEY, SECRET_KEY, PASSWORD) if secret.encode() in everything]
+
+
+def test_a_store_outage_is_retried_beyond_the_budget_for_crashes(fleet, s3):
+    """The first worker's store is away: nothing listens on its port."""
+    models, out = s3.new_prefix(), s3.new_prefix()
+    models.put("a.onnx", tiny_model())
+    fleet.environment |= s3.environment
+    away = {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{free_port()}"}
+    cut_off = fleet.worker(lease=2, variables=away, ready=False)
+    batch = fleet.submit(models.url, out=out.url)
+    until(lambda: len(cut_off.events("attempt ended: outage")) >= 3)
+    cut_off.process.terminate()
+    fleet.worker(lease=2, ready=False)
+
+    assert batch.wait(90).succeeded
+    assert json.loads(out.get(f"_batches/{batch.id}/summary.json"))["jobs"][0]["attempts"] > 3
+
+
+def test_a_job_whose_outcome_redis_has_lost_needs_its_upload_no_more(fleet, s3):
+    out = s3.new_prefix()
+    batch = fleet.submit(write_models(fleet.models, "a.onnx"), out=out.url)
+    before_the_job = fleet.redis.journal()
+    fleet.worker(lease=4, roots=[], variables=s3.environment, ready=False)
+    assert batch.wait(90).succeeded
+    assert not [name for name in out.names() if "/sources/" in name]
+
+    fleet.redis.crash_back_to(before_the_job)
+
+    ended = batch.wait(90)
+    assert (ended.done, ended.failed) == (1, 0)
+
+
+def test_run_reads_and_writes_a_store(machine, s3):
+    out = s3.new_prefix()
+    write_models(machine.models, "a.onnx")
+    machine.command("run", "in", "--out", out.url, variables=s3.environment)
+    assert_tiny_result(out.download(machine.out) / "a.onnx")
+    assert len(out.names()) == 4
+
+
+def test_objects_prefixes_and_patterns_are_listed(s3):
+    models = s3.new_prefix()
+    for name in ("a.onnx", "a.0.npz", "edges.npz", "sub/b.onnx", "sub/deep/c.onnx", "subway/d.onnx"):
+        models.put(name, b"x")
+
+    def names(reference, kind="convert"):
+        return [source.name for source in list_sources([models.url + reference], locate("out"), kind)]
+
+    assert names("/a.onnx") == names("/*.onnx") == ["a.onnx"]
+    assert names("/sub") == names("/sub/") == ["b.onnx", "deep/c.onnx"]
+    assert names("/**/[bc].onnx") == ["sub/b.onnx", "sub/deep/c.onnx"]
+    assert names("/*.*", "sort") == ["a.onnx", "edges.npz"]
+    with pytest.raises(BadInputError, match="no such file or folder"):
+        names("/absent")
+    with pytest.raises(BadInputError, match="would overwrite"):
+        list_sources([models.url], locate(models.url + "/"), "convert")
+
+
+def test_a_missing_bucket_a_wrong_key_and_a_dead_endpoint_are_named(fleet, s3):
+    write_models(fleet.models, "a.onnx")
+
+    def refusal(*arguments, **variables):
+        return fleet.command(*arguments, status=1, variables=s3.environment | variables).stderr
+
+    assert "the bucket s3://absent does not exist" in refusal("submit", "in", "--out", "s3://absent/out")
+    assert "the bucket s3://absent does not exist" in refusal("run", "s3://absent/in", "--out", "out")
+    denied = refusal("submit", "in", "--out", "s3://models/out", AWS_SECRET_ACCESS_KEY="another-secret")
+    assert "credentials" in denied and "another-secret" not in denied
+    dead = f"http://127.0.0.1:{free_port()}"
+    assert "does not answer" in refusal("run", "in", "--out", "s3://models/out", AWS_ENDPOINT_URL=dead)
+    assert fleet.redis.client.dbsize() == 0
+
+
+def test_credentials_in_a_url_are_refused_unseen():
+    with pytest.raises(StoreError, match="only a bucket and a key") as refusal:
+        locate("s3://key:sec/ret@models/out")
+    assert "sec" not in str(refusal.value)

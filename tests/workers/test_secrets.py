@@ -1,0 +1,45 @@
+import pytest
+
+from burnish.pipeline.errors import OptionError
+from burnish.workers.ledger.connection import Connection
+from burnish.workers.redaction import redact
+from burnish.workers.settings import load_settings
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("lost redis://:p@ss@host:1/0 again", "lost redis://***@host:1/0 again"),
+        ("GET https://host/blob?sv=1&sig=abc%3D&sp=r", "GET https://host/blob?sv=1&sig=***&sp=r"),
+        ("unix:///run/redis?password=abc", "unix:///run/redis?password=***"),
+        ("key dummy/secret+key is wrong", "key *** is wrong"),
+        ("s3://bucket/models@v2/a.onnx in us-east-1", "s3://bucket/models@v2/a.onnx in us-east-1"),
+    ],
+)
+def test_redaction(monkeypatch, text, expected):
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "dummy/secret+key")
+    monkeypatch.setenv("AWS_REGION", "us-east-1")
+    assert redact(text) == expected
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "127.0.0.1:1",
+        "redis://:hunter/2@127.0.0.1:1",
+        "amqp://:hunter@127.0.0.1",
+        "redis://127.0.0.1:1?hunter=2",
+    ],
+)
+def test_a_malformed_address_is_not_quoted(url):
+    with pytest.raises(OptionError, match="BURNISH_REDIS_URL") as refusal:
+        Connection(load_settings(redis_url=url))
+    assert "hunter" not in str(refusal.value)
+
+
+def test_a_wrong_setting_is_named_as_it_was_given(monkeypatch):
+    with pytest.raises(OptionError, match="--time-limit"):
+        load_settings(time_limit=0)
+    monkeypatch.setenv("BURNISH_LEASE_SECONDS", "soon")
+    with pytest.raises(OptionError, match="BURNISH_LEASE_SECONDS"):
+        load_settings()
