@@ -140,7 +140,9 @@ class S3(Server):
         with suppress(Exception):
             with suppress(urllib.error.HTTPError):
                 direct.open(urllib.request.Request(f"{self.filer}/buckets/models/", method="POST"), timeout=5)
-            self.store.put("ready", b"yes")
+            # The first put makes a volume, and for some seconds after that the master takes no other.
+            for _ in range(2):
+                self.store.put("ready", b"yes")
             return True
         return False
 
