@@ -1,0 +1,93 @@
+"""What earlier releases have stored, as record.py keeps it, must open whole."""
+
+import json
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from burnish.pipeline.report import Report
+from burnish.workers.batch import Batch
+from burnish.workers.page import render_page
+from burnish.workers.records import BatchRecord, JobRecord, Outcome
+from burnish.workers.summary import Summary
+from tests.formats.record import STAND_IN_FOLDER
+from tests.queued.fleet import Fleet
+from tests.queued.models import read_report, read_summary, write_models
+from tests.queued.servers import Redis
+from tests.tools import require
+
+
+@pytest.fixture(params=["1"])
+def stored(request):
+    return lambda name: (Path(__file__).parent / request.param / name).read_text()
+
+
+def assert_holds(opened, original, where):
+    """A later release may add fields, but neither drop nor change one."""
+    if isinstance(original, dict):
+        for name, value in original.items():
+            assert name in opened, f"{where}.{name} is lost"
+            assert_holds(opened[name], value, f"{where}.{name}")
+    elif isinstance(original, list):
+        for index, pair in enumerate(zip(opened, original, strict=True)):
+            assert_holds(*pair, f"{where}[{index}]")
+    else:
+        assert opened == original, where
+
+
+def open_whole(kind, text):
+    record = kind.model_validate_json(text)
+    assert_holds(json.loads(record.model_dump_json()), json.loads(text), kind.__name__)
+    return record
+
+
+def test_a_report(stored):
+    report = open_whole(Report, stored("report.json"))
+    assert (report.source.nodes, report.result.nodes, report.verification.status) == (3, 2, "verified")
+    assert report.explanation
+
+
+def test_a_summary_and_its_page(stored):
+    summary = open_whole(Summary, stored("summary.json"))
+    assert [job.state for job in summary.jobs] == ["failed", "done", "done"]
+    assert "waiting.onnx" in render_page(summary)
+
+
+def test_the_records_of_a_ledger(stored):
+    ledger = json.loads(stored("ledger.json"))
+    [batch_id] = ledger["burnish:batches"]["zset"]
+    key = f"burnish:batch:{batch_id}"
+    assert open_whole(BatchRecord, ledger[key]["hash"]["record"]).id == batch_id
+    jobs = [open_whole(JobRecord, text) for text in ledger[f"{key}:jobs"]["hash"].values()]
+    outcomes = [open_whole(Outcome, text) for text in ledger[f"{key}:outcomes"]["hash"].values()]
+    assert (len(jobs), sorted(outcome.state for outcome in outcomes)) == (3, ["done", "failed"])
+
+
+def test_a_worker_finishes_a_batch_that_was_left_in_redis(stored, tmp_path):
+    ledger = json.loads(stored("ledger.json").replace(f"{STAND_IN_FOLDER}/", f"{tmp_path}/"))
+    [batch_id] = ledger["burnish:batches"]["zset"]
+    redis = Redis(require("redis-server", "valkey-server"), tmp_path / "redis")
+    writers = {
+        "string": redis.client.set,
+        "hash": lambda key, fields: redis.client.hset(key, mapping=fields),
+        "list": lambda key, items: redis.client.rpush(key, *items),
+        "set": lambda key, members: redis.client.sadd(key, *members),
+        "zset": redis.client.zadd,
+    }
+    with closing(Fleet(tmp_path, redis)) as fleet:
+        for key, held in ledger.items():
+            [(kind, contents)] = held.items()
+            writers[kind](key, contents)
+        write_models(fleet.models, "waiting.onnx")
+        batch = Batch(batch_id, redis_url=redis.url)
+        assert batch.status().queued == 1
+
+        # With so long a lease only the stored message can bring the job, not the search for lost ones.
+        fleet.worker(lease=3600, ready=False)
+        ended = batch.wait(90)
+    redis.kill()
+
+    assert (ended.done, ended.failed, ended.verified) == (2, 1, 2)
+    assert read_report(fleet.out / "waiting.onnx")["options"]["dims"] == {"batch": 1}
+    assert "cycle" in read_summary(fleet.out, batch_id)["jobs"]["cycle.onnx"]["cause"].partition(":")[2]
