@@ -6,8 +6,8 @@ MAX_FILE_BYTES = 2**31 - 1
 """Protobuf's own limit; larger models keep their weights in side files."""
 MAX_SUBGRAPH_DEPTH = 24
 MAX_FUNCTION_DEPTH = 64
-MAX_EXPANDED_NODES = 50_000_000
-"""Nodes in a model once every function call is counted as its body."""
+MAX_EXPANDED_NODES = 5_000_000
+"""Nodes that a model gains when every function call is counted as its body."""
 MAX_ROUNDS = 32
 MAX_UNPACKING_RATIO = 2000
 """Deflate packs at most 1,032 bytes into one, so an archive that claims more is no honest one."""

@@ -76,6 +76,7 @@ class Columns:
         self.node_count = len(self.node_starts)
 
         fields = scan(data, self.node_starts, self.node_ends)
+        _check_inner_messages(data, fields)
         is_input, is_output = fields.tag == tags.NODE_INPUT, fields.tag == tags.NODE_OUTPUT
         is_operator = (fields.tag == tags.NODE_OP_TYPE) | (fields.tag == tags.NODE_ATTRIBUTE)
         is_operator |= (fields.tag == tags.NODE_DOMAIN) | (fields.tag == tags.NODE_OVERLOAD)
@@ -143,6 +144,7 @@ class Columns:
             proto = parse(NodeProto, b"".join(plain))
             for name in (proto.op_type, proto.domain, proto.overload, *(a.name for a in proto.attribute)):
                 text(name)
+            _check_graph_attributes(proto, embedded)
             subgraphs = [subgraph for attribute in embedded for subgraph in attribute.graphs]
             counts = int(input_counts[row]), int(output_counts[row])
             operators.append(StoredOperator(proto, embedded, subgraphs, *counts))
@@ -258,6 +260,25 @@ class Columns:
         yield self
         for subgraph in self.captured:
             yield from subgraph.walk()
+
+
+def _check_inner_messages(data: memoryview, fields: Fields) -> None:
+    """Nothing reads a node's metadata, but damage in it would make the result unreadable."""
+    if fields.tag.max(initial=0) < tags.NODE_METADATA:
+        return
+    is_metadata, is_devices = fields.tag == tags.NODE_METADATA, fields.tag == tags.NODE_DEVICES
+    scan(data, fields.start[is_metadata], fields.end[is_metadata])
+    for record in spans.slices(data, fields.record_start[is_devices], fields.end[is_devices]):
+        parse(NodeProto, record)
+
+
+def _check_graph_attributes(proto: NodeProto, embedded: list[StoredAttribute]) -> None:
+    for attribute in proto.attribute:
+        if attribute.type == AttributeProto.GRAPH and not attribute.ref_attr_name:
+            raise DamagedError(f"attribute {attribute.name!r} of {proto.op_type} holds no graph")
+    names = [attribute.head.name for attribute in embedded]
+    if len(set(names)) < len(names):
+        raise DamagedError(f"a node of type {proto.op_type} has two attributes of one name")
 
 
 def inner_spans(data: memoryview, messages: tuple[Ints, Ints], tag: int) -> tuple[Ints, Ints]:

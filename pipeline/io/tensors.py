@@ -1,6 +1,7 @@
 """Reading stored tensors, and leaving their bytes where they are."""
 
 import math
+import re
 
 import numpy as np
 from onnx import AttributeProto, TensorProto, helper, numpy_helper
@@ -14,6 +15,12 @@ from burnish.pipeline.io.wire import Span, parse, split_off
 
 _WORTH_LEAVING_BYTES = 4096
 _MAX_RANK = 64
+_BITS = {TensorProto.FLOAT: 32, TensorProto.DOUBLE: 64, TensorProto.BOOL: 8} | {
+    elem_type: int(width[0])
+    for name, elem_type in TensorProto.DataType.items()
+    if (width := re.search(r"\d+", name))
+}
+"""The width of an element in `raw_data`, which most types have in their names."""
 
 
 def read_tensor(data: memoryview, span: Span, side_files: SideFiles) -> Tensor:
@@ -45,7 +52,7 @@ def _checked(header: TensorProto, stored: bytes | memoryview | None, side_files:
     ):
         raise BadInputError(f"the weight {header.name!r} has the impossible shape {list(shape)}")
     dtype = DTYPES.get(elem_type)
-    expected = None if dtype is None else size * dtype.itemsize
+    expected = (size * _BITS[elem_type] + 7) // 8 if elem_type in _BITS else None
     payload: Payload | None = stored
     if header.data_location == TensorProto.EXTERNAL:
         payload, nbytes = side_files.payload(header, expected)
@@ -56,7 +63,7 @@ def _checked(header: TensorProto, stored: bytes | memoryview | None, side_files:
     elif dtype is not None:
         nbytes = len(getattr(header, helper.tensor_dtype_to_field(elem_type))) * dtype.itemsize
     else:
-        nbytes = header.ByteSize()
+        nbytes, expected = header.ByteSize(), None
     if expected is not None and (nbytes != expected or header.HasField("segment")):
         raise BadInputError(
             f"the weight {header.name!r} is damaged: it holds {nbytes:,} bytes, "

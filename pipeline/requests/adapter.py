@@ -19,6 +19,7 @@ from burnish.pipeline.graph.types import elem_type_name
 _NEVER_ADAPTED = {"Constant": 1, "If": 1, "Loop": 1, "Scan": 9, "SequenceMap": 17}
 _NOT_ADAPTED_BACK = {"BatchNormalization": 9, "Identity": 1, "Pow": 7, "Shape": 1, "Split": 13}
 _OVER_ONE_AXIS_SINCE_13 = ("Hardmax", "LogSoftmax", "Softmax")
+_NUMPY_BROADCASTING = 7
 _ASSERTION = re.compile(r"^.*Assertion `.*?` failed:? ?", re.DOTALL)
 _NO_ADAPTER = re.compile(r"No Adapter (To|From) Version|No Previous Version")
 
@@ -32,7 +33,8 @@ class NotConvertibleError(Exception):
 
 @lru_cache(maxsize=4096)
 def _schema(op_type: str, opset: int) -> onnx.defs.OpSchema | None:
-    return onnx.defs.get_schema(op_type, opset) if onnx.defs.has(op_type, opset) else None
+    is_defined = 0 < opset <= onnx.defs.onnx_opset_version() and onnx.defs.has(op_type, opset)
+    return onnx.defs.get_schema(op_type, opset) if is_defined else None
 
 
 def carried_over(node: NodeProto, source: int, target: int) -> NodeProto | None:
@@ -83,21 +85,39 @@ def adapt(
     if node.op_type in _OVER_ONE_AXIS_SINCE_13 and target < 13 <= source:
         _require_last_axis(node, inputs[0])
     graph = helper.make_graph(
-        [node],
+        _with_aligned_operand(node, inputs) if source < _NUMPY_BROADCASTING <= target else [node],
         "node",
         [operand for operand in inputs if isinstance(operand, ValueInfoProto)],
         outputs,
         [operand for operand in inputs if isinstance(operand, TensorProto)],
     )
-    graph.node[0].domain = ""
+    graph.node[-1].domain = ""
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", source)])
     return _convert(model.SerializeToString(), target)
 
 
+def _rank(operand: Operand) -> int:
+    return len(operand.dims if isinstance(operand, TensorProto) else operand.type.tensor_type.shape.dim)
+
+
+def _with_aligned_operand(node: NodeProto, inputs: Sequence[Operand]) -> list[NodeProto]:
+    """Spell out a broadcast from a given axis, which the converter takes to be the first."""
+    given = {attribute.name: attribute.i for attribute in node.attribute}
+    if not given.get("broadcast") or "axis" not in given or len(inputs) != 2:
+        return [node]
+    rank, covered = _rank(inputs[0]), _rank(inputs[1])
+    if rank == 0:
+        raise NotConvertibleError("it broadcasts from an axis, and the rank of its input is unknown")
+    axes = range(covered, rank - given["axis"] % rank)
+    first, second = node.input
+    aligned = f"{second}_aligned" if axes else second
+    operation = helper.make_node(node.op_type, [first, aligned], node.output, broadcast=1)
+    return [helper.make_node("Unsqueeze", [second], [aligned], axes=axes), operation] if axes else [operation]
+
+
 def _require_last_axis(node: NodeProto, operand: Operand) -> None:
     """The converter keeps any axis, though it used to mean that axis and all after it."""
-    rank = len(operand.dims if isinstance(operand, TensorProto) else operand.type.tensor_type.shape.dim)
-    if next((each.i for each in node.attribute if each.name == "axis"), -1) not in (-1, rank - 1):
+    if next((each.i for each in node.attribute if each.name == "axis"), -1) not in (-1, _rank(operand) - 1):
         raise NotConvertibleError("before opset 13 it can work along the last axis only")
 
 

@@ -9,7 +9,7 @@ from operator import attrgetter
 
 from onnx import numpy_helper
 
-from burnish.pipeline.graph.kinds import PREDICATES, RANDOM
+from burnish.pipeline.graph.kinds import PREDICATES, QUANTIZATION, RANDOM
 from burnish.pipeline.graph.model import Model
 from burnish.pipeline.graph.nodes import Node, Value
 from burnish.pipeline.graph.operator import ML_DOMAIN
@@ -39,7 +39,7 @@ _NARROWING = _kinds(
     LpNormalization RMSNormalization Sigmoid Sign Sin Softmax Softsign Tanh"""
 )
 """They bring wide values back into range."""
-_FLOAT32_WITHIN = RANDOM | _kinds(
+_FLOAT32_WITHIN = RANDOM | QUANTIZATION | _kinds(
     """Log LpNormalization MeanVarianceNormalization NegativeLogLikelihoodLoss ReduceL2 ReduceLogSum
     ReduceLogSumExp SoftmaxCrossEntropyLoss"""
 )
@@ -114,7 +114,8 @@ class Plan:
         if value.producer is not None:
             fill = value.producer.attribute("value")
             return None if fill is None else numpy_helper.to_array(fill)
-        return self._defaults[value].array if value in self._defaults else value.array
+        tensor = self._defaults.get(value, value.constant)
+        return tensor.array if tensor is not None and tensor.elem_type == FLOAT else None
 
     def _keep_sensitive_nodes(self) -> None:
         nodes = self._nodes

@@ -11,7 +11,8 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
-from burnish.pipeline.verify.seeding import seeded_model
+from burnish.pipeline.verify.rounding import force_rounding
+from burnish.pipeline.verify.seeding import follow_links, plant_seeds
 
 Values = dict[str, Any]
 """By name: an array, a list for a sequence, a dict for a map, or None for an absent optional."""
@@ -42,9 +43,9 @@ class UnknownOpsetError(RuntimeFailureError):
 class Session:
     """Holds a model's memory until its `with` block ends."""
 
-    def __init__(self, path: Path, *, seeded: bool) -> None:
+    def __init__(self, path: Path, *, seeded: bool, rounded: bool = False) -> None:
         try:
-            self._session = _load(path, seeded=seeded)
+            self._session = _load(path, seeded=seeded, rounded=rounded)
         except Exception as error:  # onnxruntime's errors have no common base.
             raise _failure(error) from None
         self.runs = 0
@@ -85,7 +86,7 @@ class Session:
         return list(self._session.run(None, feed, control))
 
 
-def _load(path: Path, *, seeded: bool) -> ort.InferenceSession:
+def _load(path: Path, *, seeded: bool, rounded: bool) -> ort.InferenceSession:
     settings = ort.SessionOptions()
     settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     settings.log_severity_level = _FATAL_ONLY
@@ -97,10 +98,20 @@ def _load(path: Path, *, seeded: bool) -> ort.InferenceSession:
     settings.enable_cpu_mem_arena = False
     settings.enable_mem_pattern = False
     model: str | bytes = str(path)
-    if seeded:
-        model, folder = seeded_model(path)
+    if seeded or rounded:
+        model, folder = _altered(path, seeded=seeded, rounded=rounded)
         settings.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
     return ort.InferenceSession(model, settings, providers=["CPUExecutionProvider"], enable_fallback=False)
+
+
+def _altered(path: Path, *, seeded: bool, rounded: bool) -> tuple[bytes, Path]:
+    model = onnx.load(path, format="protobuf", load_external_data=False)
+    if seeded:
+        plant_seeds(model)
+    if rounded:
+        force_rounding(model.graph.node)
+    folder = follow_links(model, path)
+    return model.SerializeToString(), folder
 
 
 def _is_foreign(value: object) -> bool:

@@ -15,24 +15,21 @@ _DRAWING = frozenset(
 )
 
 
-def seeded_model(path: Path) -> tuple[bytes, Path]:
-    """The model with a seed on every random operator, and the folder of its side files.
-
-    All get the same seed, so that nodes need not be paired across models.
-    """
-    model = onnx.load(path, format="protobuf", load_external_data=False)
+def plant_seeds(model: onnx.ModelProto) -> None:
+    """All random operators get the same seed, so that nodes need not be paired across models."""
     for node in all_nodes(model):
         may_train = node.op_type == "Dropout" and len(node.input) > 2
         if node.domain in ("", "ai.onnx") and (may_train or node.op_type in _DRAWING):
             seed = onnx.helper.make_attribute("seed", _SEED if may_train else float(_SEED))
             stated = next((attribute for attribute in node.attribute if attribute.name == "seed"), None)
             (stated or node.attribute.add()).CopyFrom(seed)
-    folder = _follow_links(model, path)
-    return model.SerializeToString(), folder
 
 
-def _follow_links(model: onnx.ModelProto, path: Path) -> Path:
-    """Given bytes, onnxruntime no longer knows that the model was a link into its side files' folder."""
+def follow_links(model: onnx.ModelProto, path: Path) -> Path:
+    """Point a model at its real side files, and return their folder.
+
+    Given bytes, onnxruntime no longer knows that the model was a link into that folder.
+    """
     tensors = list(model.graph.initializer)
     for node in all_nodes(model):
         for attribute in node.attribute:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
 import onnx
 
 from burnish.pipeline.errors import BadInputError, VerificationError
@@ -16,7 +17,7 @@ from burnish.pipeline.verify.ports import read_ports
 from burnish.pipeline.verify.runtime import RuntimeFailureError, Session, UnknownOpsetError, Values
 from burnish.pipeline.verify.supplied import read_supplied
 from burnish.pipeline.verify.tolerance import choose_tolerance
-from burnish.pipeline.verify.trial import Trial
+from burnish.pipeline.verify.trial import Trial, arrays, is_float
 
 _EXCUSES = {
     Kind.TIE: "rounding may have tipped a near tie",
@@ -72,6 +73,8 @@ class Verifier:
             with Session(result, seeded=self._seeded) as session:
                 for trial in trials:
                     doubts += self._compare(trial, session.run(trial.feed), comparison)
+            if self._options.fp16:
+                self._require_no_overflow(result, trials)
         except RuntimeFailureError as error:
             if isinstance(error, UnknownOpsetError) and self._options.opset is not None:
                 return Verification(status="unverified", reason=f"the result cannot be run: {error}")
@@ -109,8 +112,19 @@ class Verifier:
             doubts.append(f"{finding}; {excuse}")
         return doubts
 
+    def _require_no_overflow(self, result: Path, trials: list[Trial]) -> None:
+        with Session(result, seeded=self._seeded, rounded=True) as session:
+            for trial in trials:
+                for name, value in session.run(trial.feed).items():
+                    if _count_not_finite(value) > _count_not_finite(trial.outputs.get(name)):
+                        raise Mismatch(f"on {trial}, output {name!r} is infinite or NaN, since a value overflows float16")
+
     def _excuse(self, name: str, difference: Difference) -> str | None:
         random_value = difference.kind in (Kind.VALUE, Kind.TIE) and name in self._subject.random_outputs
         if random_value or (difference.kind == Kind.SIZE and name in self._baseline.random_sizes):
             return "its random operators had the same seed, but may draw in another order"
         return _EXCUSES.get(difference.kind)
+
+
+def _count_not_finite(value: object) -> int:
+    return sum(array.size - int(np.count_nonzero(np.isfinite(array))) for array in arrays(value) if is_float(array))

@@ -10,6 +10,7 @@ from burnish.pipeline.version import VERSION
 
 if TYPE_CHECKING:
     from burnish.pipeline.api import Result, optimize
+    from burnish.pipeline.authoring.graph_builder import GraphBuilder
     from burnish.pipeline.errors import (
         BadInputError,
         BurnishError,
@@ -36,6 +37,7 @@ __all__ = [
     "BurnishError",
     "ConversionError",
     "Graph",
+    "GraphBuilder",
     "Node",
     "OptionError",
     "Outcome",
@@ -55,6 +57,7 @@ __all__ = [
 
 _HOMES = {
     "pipeline.api": "Result optimize",
+    "pipeline.authoring.graph_builder": "GraphBuilder",
     "pipeline.errors": "BadInputError BurnishError ConversionError OptionError PassError VerificationError",
     "pipeline.graph.nodes": "Graph Node Value",
     "pipeline.passes.builder": "Builder",

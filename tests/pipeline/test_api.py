@@ -1,0 +1,177 @@
+"""`burnish.optimize`, and what verification does about a fault."""
+
+import gc
+import shutil
+import tempfile
+
+import numpy as np
+import onnx
+import pytest
+
+import burnish
+from burnish.pipeline.overview import overview
+from burnish.pipeline.requests import opset
+from tests.pipeline.samples import EXPORTED, files_in, normal, operators, parse, run, two_layers
+
+
+@pytest.fixture
+def scratch(tmp_path, monkeypatch):
+    """The folder for temporary files."""
+    (tmp_path / "scratch").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "scratch"))
+    return tmp_path / "scratch"
+
+
+def test_every_public_name_exists():
+    assert all(getattr(burnish, name).__name__ == name for name in burnish.__all__)
+
+
+def test_a_model_in_memory_is_left_unchanged():
+    model = two_layers()
+    result = burnish.optimize(model)
+    assert model == two_layers()
+    assert operators(result.model) == result.report.result.operators == {"MatMul": 2, "Relu": 1}
+    assert (result.report.source.nodes, result.report.changed) == (4, True)
+    assert (result.report.verification.status, result.report.verification.runs) == ("verified", 2)
+
+
+def test_a_result_can_be_saved_again_and_again_even_over_its_source(tmp_path):
+    onnx.save(two_layers(), tmp_path / "m.onnx")
+    result = burnish.optimize(str(tmp_path / "m.onnx"), verify=False)
+    result.model.graph.name = "changed in memory only"
+    for target in (tmp_path / "m.onnx", tmp_path / "new" / "n.onnx"):
+        result.save(str(target))
+        assert onnx.load(target).graph.name == "g"
+        assert (
+            burnish.Report.model_validate_json(target.with_suffix(".onnx.json").read_text()) == result.report
+        )
+
+
+def test_temporary_files_go_with_the_result_or_the_failure(scratch):
+    result = burnish.optimize(two_layers())
+    assert files_in(scratch)
+    del result
+    gc.collect()
+    with pytest.raises(burnish.ConversionError):
+        burnish.optimize(two_layers(), outputs=["nothing"])
+    assert not files_in(scratch)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"fp61": True}, "no option 'fp61'.*fp16"),
+        ({"order": "random"}, "order"),
+        ({"dims": {"batch": -1}}, "dims.batch"),
+        ({"device": "tpu"}, "device"),
+        ({"skip": ["fold_constant"]}, "no pass 'fold_constant'.*fold_constants"),
+        ({"verify": False, "require_verified": True}, "need verify"),
+        ({"passes": [print]}, "is no pass"),
+    ],
+)
+def test_a_wrong_option_is_named(options, cause):
+    with pytest.raises(burnish.OptionError, match=cause):
+        burnish.optimize(two_layers(), **options)
+
+
+@pytest.mark.parametrize(
+    "model", [b"\x08\x07", None, two_layers().graph], ids=lambda model: type(model).__name__
+)
+def test_the_model_must_be_a_path_or_a_model_proto(model):
+    with pytest.raises(TypeError, match=r"a path or an onnx\.ModelProto"):
+        burnish.optimize(model)
+
+
+@pytest.mark.parametrize("path", EXPORTED, ids=lambda path: path.stem)
+def test_exported_models_are_verified_without_given_inputs(path, tmp_path):
+    report = burnish.optimize(shutil.copy(path, tmp_path)).report
+    assert (report.verification.status, report.warnings) == ("verified", ())
+    assert overview(path).nodes == report.source.nodes >= report.result.nodes
+
+
+def test_a_users_inputs_are_used(tmp_path):
+    @burnish.node_pass("Clip")
+    def drop_clip(node, build):
+        return node.inputs[0]
+
+    model = parse('g (float[2] x) => (float[2] y) <float most = {1000}> { y = Clip(x, "", most) }')
+    np.savez(tmp_path / "inputs.npz", x=np.float32([1, 5000]))
+    assert "drop_clip" in burnish.optimize(model, passes=[drop_clip]).report.rewrites
+    assert (
+        "drop_clip"
+        not in burnish.optimize(
+            model, passes=[drop_clip], verify_inputs=tmp_path / "inputs.npz"
+        ).report.rewrites
+    )
+
+
+def test_a_model_that_cannot_be_run_is_unverified_or_fails_on_request():
+    model = parse("g (float[2] x) => (float[2] y) { y = vendor.Warp(x) }")
+    assert "Warp" in burnish.optimize(model).report.verification.reason
+    with pytest.raises(burnish.VerificationError, match=r"had to be verified.*Warp"):
+        burnish.optimize(model, require_verified=True)
+
+
+@burnish.node_pass("Relu")
+def drop_relu(node, build):
+    return node.inputs[0]
+
+
+@burnish.node_pass("MatMul")
+def make_unrunnable(node, build):
+    return build.op("Not", node.inputs[0]) if node.name == "second" else None
+
+
+@burnish.graph_pass()
+def swap_weights(graph, build):
+    first, *_, last = [node for node in graph.nodes() if node.kind in ("MatMul", "Not")]
+    if last.kind == "MatMul" and first.inputs[1] is not last.inputs[1]:
+        build.replace(last.inputs[1], first.inputs[1])
+
+
+@pytest.mark.parametrize("options", [{}, {"fp16": True, "opset": 21}], ids=str)
+@pytest.mark.parametrize(
+    "wrong",
+    [[drop_relu], [make_unrunnable], [swap_weights], [swap_weights, drop_relu]],
+    ids=lambda passes: passes[-1].name,
+)
+def test_a_wrong_pass_is_caught_named_and_left_out(wrong, options):
+    result, right = (burnish.optimize(two_layers(), passes=passes, **options) for passes in (wrong, []))
+    assert sorted(warning.split("'")[1] for warning in result.report.warnings) == sorted(
+        each.name for each in wrong
+    )
+    assert result.report.verification.status == "verified"
+    assert (result.model, result.report.rewrites) == (right.model, right.report.rewrites)
+
+
+def test_without_verification_a_wrong_pass_goes_unnoticed():
+    x = normal(2, 64)
+    result = burnish.optimize(two_layers(), passes=[drop_relu], verify=False)
+    assert not np.allclose(run(result.model, x=x), run(two_layers(), x=x))
+
+
+def test_a_faulty_conversion_that_was_asked_for_fails_the_job(monkeypatch):
+    carried_over = opset.carried_over
+    faulty = lambda node, *opsets: (
+        onnx.NodeProto(op_type="Abs") if node.op_type == "Relu" else carried_over(node, *opsets)
+    )  # noqa: E731
+    monkeypatch.setattr(opset, "carried_over", faulty)
+    with pytest.raises(burnish.VerificationError, match="conversion to opset 21 changes the results"):
+        burnish.optimize(two_layers(), opset=21)
+
+
+def test_a_pass_that_raises_is_named_with_its_node():
+    @burnish.node_pass("Relu")
+    def clumsy(node, build):
+        return node.inputs[5]
+
+    with pytest.raises(burnish.PassError, match="'clumsy' failed at Relu 'activation': IndexError"):
+        burnish.optimize(two_layers(), passes=[clumsy])
+
+
+def test_random_outputs_are_compared_under_one_seed():
+    model = parse(
+        "g (float[9] x) => (float[9] y) { a = Identity(x)  r = RandomNormalLike(a)  y = Add(a, r) }"
+    )
+    result = burnish.optimize(model, require_verified=True)
+    assert [node.attribute for node in result.model.graph.node] == [[], []]
