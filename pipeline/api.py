@@ -1,4 +1,4 @@
-"""`burnish.optimize` and its result."""
+"""`burnish.optimize`, its result, and `burnish.optimize_file`."""
 
 import os
 import shutil
@@ -13,10 +13,10 @@ from typing import Any, get_args
 import onnx
 from google.protobuf.message import EncodeError
 
-from burnish.pipeline.convert import convert
+from burnish.pipeline.convert import convert, convert_file
 from burnish.pipeline.errors import BadInputError, OptionError, about
 from burnish.pipeline.io.staging import Staged, publish, staging_folder
-from burnish.pipeline.options import Device, checked_options
+from burnish.pipeline.options import Device, Options, checked_options
 from burnish.pipeline.passes.definition import Pass
 from burnish.pipeline.report import Report
 
@@ -59,9 +59,9 @@ def optimize(
         device: Where to sort the graph: "auto", "cpu" or "cuda".
         options: The conversion options, such as `verify=False` or `dims={"batch": 1}`.
     """
-    chosen = checked_options(options)
-    if device not in get_args(Device):
-        raise OptionError(f"device must be one of {get_args(Device)}, not {device!r}")
+    if not isinstance(model, str | os.PathLike | onnx.ModelProto):
+        raise TypeError(f"the model must be a path or an onnx.ModelProto, not {type(model).__name__}")
+    chosen = _checked(options, device)
     source = None if isinstance(model, onnx.ModelProto) else Path(model)
     folder = Path(tempfile.mkdtemp(prefix="burnish-"))
     try:
@@ -72,6 +72,25 @@ def optimize(
         shutil.rmtree(folder)
         raise
     return Result(folder, staged, report, source)
+
+
+def optimize_file(
+    source: str | os.PathLike[str],
+    target: str | os.PathLike[str],
+    *,
+    passes: Iterable[Pass] = (),
+    device: Device = "auto",
+    **options: Any,
+) -> Report:
+    """Like `optimize(source).save(target)`, with no copy of the result in the temporary folder."""
+    chosen = _checked(options, device)
+    return convert_file(Path(source), Path(target), chosen, device=device, own_passes=passes)
+
+
+def _checked(options: dict[str, Any], device: Device) -> Options:
+    if device not in get_args(Device):
+        raise OptionError(f"device must be one of {get_args(Device)}, not {device!r}")
+    return checked_options(options)
 
 
 def _written(model: onnx.ModelProto, folder: Path) -> Path:

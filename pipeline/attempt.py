@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from burnish.pipeline.errors import ConversionError
 from burnish.pipeline.graph.model import Model
 from burnish.pipeline.graph.operator import OLDEST_OPSET
 from burnish.pipeline.io.loader import Loader
@@ -65,18 +66,9 @@ class Converter:
                 model.close()
 
     def _rewrite(self, model: Model, passes: Sequence[Pass], max_steps: int | None) -> tuple[Run, list[str]]:
-        options, graph = self.options, model.graph
+        options = self.options
         warnings: list[str] = []
-        if options.freeze_initializers:
-            interface.freeze_initializers(model)
-        if pinned := bool(options.input_shapes or options.dims):
-            pinning.pin_sizes(graph, options.input_shapes, options.dims)
-        if options.outputs:
-            interface.drop_what_outputs_do_not_need(model)
-        if options.fp16:
-            inlining.inline_functions(model)
-        if options.opset is not None:
-            opset.convert_opset(model, options.opset)
+        _prepare(model, options)
         if model.header.training_info:
             passes = ()
             warnings.append(
@@ -93,15 +85,36 @@ class Converter:
             warnings.append(
                 f"the passes were stopped while still changing the graph (at most {MAX_ROUNDS} rounds)"
             )
-        if hint := interface.overridable_weights_hint(graph):
+        if hint := interface.overridable_weights_hint(model.graph):
             warnings.append(hint)
-        if options.outputs:
-            interface.declare_outputs(graph)
-        if pinned:
-            pinning.state_output_sizes(graph)
-        if options.fp16:
-            warnings += fp16.convert_to_fp16(model)
-        return run, warnings
+        return run, warnings + _complete(model, options)
+
+
+def _prepare(model: Model, options: Options) -> None:
+    """The part of the requested conversions that comes before the passes."""
+    if model.header.training_info and (
+        options.fp16 or options.outputs or options.opset not in (None, model.opset)
+    ):
+        raise ConversionError("it holds training graphs, which --opset, --fp16 and --outputs would break")
+    if options.freeze_initializers:
+        interface.freeze_initializers(model)
+    if options.pins_sizes:
+        pinning.pin_sizes(model.graph, options.input_shapes, options.dims)
+    if options.outputs:
+        interface.drop_what_outputs_do_not_need(model)
+    if options.fp16:
+        inlining.inline_functions(model)
+    if options.opset is not None:
+        opset.convert_opset(model, options.opset)
+
+
+def _complete(model: Model, options: Options) -> list[str]:
+    """The part that needs the types which the passes derived. Returns warnings."""
+    if options.outputs:
+        interface.declare_outputs(model.graph)
+    if options.pins_sizes:
+        pinning.state_output_sizes(model.graph)
+    return fp16.convert_to_fp16(model) if options.fp16 else []
 
 
 def _elem_types(model: Model) -> frozenset[int]:

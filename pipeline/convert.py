@@ -17,14 +17,20 @@ from burnish.pipeline.timing import Stopwatch
 
 
 def convert_file(
-    source: Path, target: Path, options: Options, *, device: Device = "auto", inputs: Path | None = None
+    source: Path,
+    target: Path,
+    options: Options,
+    *,
+    device: Device = "auto",
+    inputs: Path | None = None,
+    own_passes: Iterable[Pass] = (),
 ) -> Report:
     """Write the result to `target`, its side file beside it, and the report last.
 
     `inputs` is a local file of inputs to verify with, in place of `options.verify_inputs`.
     """
     with about(source.name), staging_folder(target) as folder:
-        staged, report = convert(source, folder, options, device=device, inputs=inputs)
+        staged, report = convert(source, folder, options, device=device, inputs=inputs, own_passes=own_passes)
         publish(staged, report, target, source)
     return report
 

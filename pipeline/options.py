@@ -41,10 +41,13 @@ class Options(BaseModel):
     explain: bool = Field(default=False, description="Say what each rewrite did and why.")
 
     @property
+    def pins_sizes(self) -> bool:
+        return bool(self.input_shapes or self.dims)
+
+    @property
     def asks_for_a_change(self) -> bool:
         """Whether the result differs from the source even if no pass applies."""
-        pins = self.input_shapes or self.dims
-        return bool(pins or self.opset or self.fp16 or self.outputs or self.freeze_initializers)
+        return bool(self.pins_sizes or self.opset or self.fp16 or self.outputs or self.freeze_initializers)
 
 
 def checked_options(given: dict[str, Any]) -> Options:

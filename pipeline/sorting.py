@@ -1,9 +1,9 @@
 """Sort jobs: a model or an edge list in, its order out, and no Python object per node."""
 
+import copy
 from pathlib import Path
 
 import numpy as np
-from onnx import TensorProto
 
 from burnish import kernels
 from burnish.pipeline.errors import BadInputError, ConversionError, about
@@ -22,6 +22,7 @@ from burnish.pipeline.io.staging import (
     staging_folder,
 )
 from burnish.pipeline.io.stored import StoredModel, digest_of
+from burnish.pipeline.io.tensors import read_tensor
 from burnish.pipeline.io.wire import Span, walk
 from burnish.pipeline.options import Device, Options
 from burnish.pipeline.report import Contents, Report, Sorting, Verification
@@ -68,8 +69,8 @@ def _sort_model(
         def relocate(span: Span) -> list[Piece] | None:
             if span not in stored.external_tensors:
                 return None
-            tensor = TensorProto.FromString(stored.external_tensors[span].SerializeToString())
-            stored.side_files.payload(tensor, None)
+            read_tensor(stored.data, span, stored.side_files)  # Refuses one that its file cannot hold.
+            tensor = copy.deepcopy(stored.external_tensors[span])
             location = copies[Reference.of(tensor).location]
             for entry in tensor.external_data:
                 entry.value = location if entry.key == "location" else entry.value

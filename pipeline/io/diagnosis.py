@@ -17,16 +17,17 @@ _OTHER_FORMATS = (
         "this is a PyTorch file, not an ONNX model; export it with torch.onnx.export",
     ),
     (rb"PK\x03\x04", "this is a zip archive (as PyTorch, Keras and NumPy write), not an ONNX model"),
+    # It begins with a length, which can look like the start of any of the formats below.
+    (
+        rb".{4}\x00{4}\{",
+        "this is a safetensors file, which holds weights but no graph; it is not an ONNX model",
+    ),
     (
         rb"\x80[\x02-\x05]",
         "this is a Python pickle (as PyTorch writes), not an ONNX model; export the model to ONNX",
     ),
     (rb".{4}TFL3", "this is a TFLite (TensorFlow Lite) model, not an ONNX model; convert it with tf2onnx"),
     (rb".{4}ORTM", "this is an onnxruntime .ort file, not an ONNX model"),
-    (
-        rb".{4}\x00{4}\{",
-        "this is a safetensors file, which holds weights but no graph; it is not an ONNX model",
-    ),
     (rb"GGUF", "this is a GGUF file, not an ONNX model"),
     (rb"\x89HDF", "this is an HDF5 file (as Keras writes), not an ONNX model"),
     (rb"\x1f\x8b", "this is a gzip archive, not an ONNX model; unpack it first"),

@@ -8,7 +8,7 @@ import numpy as np
 
 from burnish import kernels
 from burnish.pipeline.errors import BadInputError, ConversionError
-from burnish.pipeline.io.columns import Columns
+from burnish.pipeline.io.columns import Columns, Mask
 from burnish.pipeline.io.wire import Ints
 from burnish.pipeline.options import Device, Order
 from burnish.pipeline.report import Sorting
@@ -27,12 +27,12 @@ class Dependencies:
     input_readers: Ints
 
     @classmethod
-    def of(cls, columns: Columns) -> Dependencies:
+    def of(cls, columns: Columns, is_weight: Mask) -> Dependencies:
         values, rows = columns.uses()
         producers = columns.producers[values]
         is_input = np.zeros(len(columns.producers), np.bool_)
         is_input[columns.input_ids] = is_input[columns.free_ids] = True
-        is_input[columns.initializer_ids] = False
+        is_input[is_weight] = False
         is_computed = producers >= 0
         return cls(producers[is_computed], rows[is_computed], columns.node_count, rows[is_input[values]])
 
@@ -54,9 +54,18 @@ class Dependencies:
         return stored if (self.src < self.dst).all() else kernels.order_from_targets(*graph, stored)
 
 
-def sort_columns(columns: Columns, device: Device) -> tuple[Dependencies, kernels.Toposort]:
+def weight_mask(columns: Columns, outer: Mask | bool = False) -> Mask:
+    """Which of a graph's values are initializers, given which of its `free_ids` are."""
+    is_weight = np.zeros(len(columns.producers), np.bool_)
+    is_weight[columns.initializer_ids], is_weight[columns.free_ids] = True, outer
+    return is_weight
+
+
+def sort_columns(
+    columns: Columns, device: Device, is_weight: Mask | None = None
+) -> tuple[Dependencies, kernels.Toposort]:
     """Sort a stored graph by level, refusing one that has a cycle."""
-    dependencies = Dependencies.of(columns)
+    dependencies = Dependencies.of(columns, weight_mask(columns) if is_weight is None else is_weight)
     try:
         return dependencies, dependencies.sort(device)
     except kernels.CycleError as error:

@@ -6,8 +6,8 @@ import numpy as np
 
 from burnish import kernels
 from burnish.pipeline.io import spans, tags
-from burnish.pipeline.io.columns import Columns
-from burnish.pipeline.io.ordering import sort_columns
+from burnish.pipeline.io.columns import Columns, Mask
+from burnish.pipeline.io.ordering import sort_columns, weight_mask
 from burnish.pipeline.io.pieces import Piece, nested
 from burnish.pipeline.io.wire import Ints, Span, walk
 from burnish.pipeline.options import Device, Order
@@ -17,7 +17,7 @@ _WORTH_LEAVING_BYTES = 2**16
 
 
 class Reorderer:
-    """`rewrite_tensor` gives the new encoding of a tensor that is in a side file, and None for any other."""
+    """`rewrite_tensor` gives the new encoding of a tensor, or None to leave it as it is."""
 
     def __init__(
         self, order: Order, device: Device, rewrite_tensor: Callable[[Span], list[Piece] | None] | None
@@ -28,8 +28,10 @@ class Reorderer:
         self.sorts: dict[Columns, kernels.Toposort] = {}
         self.changed = False
 
-    def encode(self, columns: Columns) -> list[Piece]:
-        dependencies, sort = sort_columns(columns, self._device)
+    def encode(self, columns: Columns, outer_weights: Mask | bool = False) -> list[Piece]:
+        """`outer_weights` says which of a subgraph's `free_ids` are initializers."""
+        is_weight = weight_mask(columns, outer_weights)
+        dependencies, sort = sort_columns(columns, self._device, is_weight)
         self.sorts[columns] = sort
         rows = dependencies.arrange(self._order, sort.levels)
         self.changed |= bool((rows[1:] < rows[:-1]).any())
@@ -53,7 +55,7 @@ class Reorderer:
         for place in np.flatnonzero(is_special[sequence]).tolist():
             pieces += self._copy(columns, sequence[done:place])
             record = int(sequence[place])
-            pieces += self._encode_record(columns, record, int(node_records.searchsorted(record)))
+            pieces += self._encode_record(columns, record, int(node_records.searchsorted(record)), is_weight)
             done = place + 1
         return [*pieces, *self._copy(columns, sequence[done:])]
 
@@ -63,11 +65,14 @@ class Reorderer:
             part = records[first : first + _RECORDS_PER_PIECE]
             yield spans.join(columns.data, columns.records.record_start[part], columns.records.end[part])
 
-    def _encode_record(self, columns: Columns, record: int, row: int) -> list[Piece]:
+    def _encode_record(self, columns: Columns, record: int, row: int, is_weight: Mask) -> list[Piece]:
         records = columns.records
         tag, span = int(records.tag[record]), (int(records.start[record]), int(records.end[record]))
         if columns.is_node[record]:
-            subgraphs = iter(columns.operators[columns.operator_ids[row]].subgraphs)
+            subgraphs = (
+                self.encode(inner, is_weight[columns.captured[inner]])
+                for inner in columns.operators[columns.operator_ids[row]].subgraphs
+            )
             return nested(tag, self._encode_fields(columns.data, span, subgraphs, is_node=True))
         if tag == tags.GRAPH_INITIALIZER and not columns.is_function and (tensor := self._tensor(span)):
             return nested(tag, tensor)
@@ -77,9 +82,9 @@ class Reorderer:
         return self._rewrite_tensor(span) if self._rewrite_tensor else None
 
     def _encode_fields(
-        self, data: memoryview, span: Span, subgraphs: Iterator[Columns], *, is_node: bool
+        self, data: memoryview, span: Span, subgraphs: Iterator[list[Piece]], *, is_node: bool
     ) -> list[Piece]:
-        """The fields of a node, or of one of its attributes."""
+        """The fields of a node, or of one of its attributes. `subgraphs` are the node's, encoded."""
         pieces: list[Piece] = []
         for tag, record, payload in walk(data, span):
             inner = None
@@ -87,7 +92,7 @@ class Reorderer:
                 if tag == tags.NODE_ATTRIBUTE:
                     inner = self._encode_fields(data, payload, subgraphs, is_node=False)
             elif tag in (tags.ATTRIBUTE_GRAPH, tags.ATTRIBUTE_GRAPHS):
-                inner = self.encode(next(subgraphs))
+                inner = next(subgraphs)
             elif tag in (tags.ATTRIBUTE_TENSOR, tags.ATTRIBUTE_TENSORS):
                 inner = self._tensor(payload)
             pieces += [data[slice(*record)]] if inner is None else nested(tag, inner)

@@ -130,7 +130,9 @@ def _temporary_folder(parent: Path, tries: int = 5) -> tempfile.TemporaryDirecto
 
 def publish(staged: Staged, report: Report, target: Path, source: Path | None = None) -> None:
     """Move a staged result into place: data, then model, then the report that marks it complete."""
-    if source is not None and any(_is_same(target, source.parent / each) for each in report.source.side_files):
+    if source is not None and any(
+        _is_same(target, source.parent / each) for each in report.source.side_files
+    ):
         raise ConversionError(f"the output {str(target)!r} holds the source's weights, so it is not replaced")
     folder = staged.path.parent
     staged_report, report_path = folder / "report", target.with_name(target.name + REPORT_SUFFIX)

@@ -20,8 +20,6 @@ _NAMES_SHOWN = 3
 
 def convert_to_fp16(model: Model) -> list[str]:
     """For a model whose types have been derived. Returns warnings."""
-    if model.header.training_info:
-        raise ConversionError("a model with training graphs cannot be converted to float16")
     if model.opset and signature("", "Cast", model.opset) is None:
         raise ConversionError(f"opset {model.opset} cannot be converted to float16; add --opset 13")
     plan = Plan(model)

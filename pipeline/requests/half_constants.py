@@ -15,17 +15,8 @@ _CHUNK = 2**20
 
 MOVERS = VIEWS | {
     *("Concat", "DepthToSpace", "Expand", "Gather", "GatherElements", "GatherND", "Identity", "Pad"),
-    *(
-        "ScatterElements",
-        "ScatterND",
-        "Slice",
-        "SpaceToDepth",
-        "Split",
-        "Tile",
-        "Transpose",
-        "Trilu",
-        "Where",
-    ),
+    *("ScatterElements", "ScatterND", "Slice", "SpaceToDepth", "Split", "Tile", "Transpose", "Trilu"),
+    "Where",
 }
 """They move elements about and compute none."""
 _CARRY_MASKS = MOVERS | PREDICATES | {"Add", "Cast", "Max", "Min", "Mul"}

@@ -39,10 +39,11 @@ _NARROWING = _kinds(
     LpNormalization RMSNormalization Sigmoid Sign Sin Softmax Softsign Tanh"""
 )
 """They bring wide values back into range."""
-_FLOAT32_WITHIN = RANDOM | QUANTIZATION | _kinds(
+_WIDE_WITHIN = _kinds(
     """Log LpNormalization MeanVarianceNormalization NegativeLogLikelihoodLoss ReduceL2 ReduceLogSum
     ReduceLogSumExp SoftmaxCrossEntropyLoss"""
 )
+_ALWAYS_FLOAT32 = _WIDE_WITHIN | RANDOM | QUANTIZATION
 _EXACTING = _kinds(
     """AffineGrid BitCast Ceil Cos DynamicQuantizeLinear Floor GridSample MaxRoiPool Mod NonMaxSuppression
     OneHot QuantizeLinear Range RoiAlign Round Sin Tan Unique"""
@@ -127,7 +128,7 @@ class Plan:
             for slot, value in enumerate(node.inputs)
             if slot not in slots.inputs
         ]
-        self._keep([*widening, *exacting, *(node for node in nodes if node.kind in _FLOAT32_WITHIN)])
+        self._keep([*widening, *exacting, *(node for node in nodes if node.kind in _ALWAYS_FLOAT32)])
         self._keep_downstream([value for node in widening for value in node.outputs], through_layers=False)
         self._keep_upstream([*settings, *(value for node in exacting for value in node.inputs)])
         # Runtimes look for DequantizeLinear, an operator and QuantizeLinear with nothing between them.

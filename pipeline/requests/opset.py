@@ -29,7 +29,8 @@ def require_known_opset(target: int) -> None:
 def convert_opset(model: Model, target: int) -> None:
     """For a model that no pass has touched."""
     if model.opset != target:
-        _require_convertible(model, target)
+        if model.opset > onnx.defs.onnx_opset_version():
+            raise ConversionError(f"onnx {onnx.__version__} does not know its opset, {model.opset}")
         drop_dead_nodes(model)
         if any(opset_of(function.header) not in (None, target) for function in model.functions):
             inline_functions(model)
@@ -44,13 +45,6 @@ def convert_opset(model: Model, target: int) -> None:
         entry.version = target
     needed = min(row[1] for row in helper.VERSION_TABLE if row[2] >= target)
     header.ir_version = max(header.ir_version, needed)
-
-
-def _require_convertible(model: Model, target: int) -> None:
-    if model.header.training_info:
-        raise ConversionError(f"its training graphs cannot be converted to opset {target}")
-    if model.opset > onnx.defs.onnx_opset_version():
-        raise ConversionError(f"onnx {onnx.__version__} does not know its opset, {model.opset}")
 
 
 class _GraphConverter:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import onnx
 
+from burnish.pipeline.io.loader import size_name
 from burnish.pipeline.verify.nodes import all_nodes
 
 Dim = int | str | None
@@ -76,8 +77,10 @@ def read_ports(skeleton: onnx.ModelProto) -> list[Port]:
 def _dims(tensor: onnx.TypeProto.Tensor) -> list[Dim] | None:
     if not tensor.HasField("shape"):
         return None
-    stated: list[Dim] = [d.dim_value if d.HasField("dim_value") else d.dim_param for d in tensor.shape.dim]
-    return [None if dim in ("", "?") or (isinstance(dim, int) and dim < 0) else dim for dim in stated]
+    return [
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else size_name(dim) or None
+        for dim in tensor.shape.dim
+    ]
 
 
 def _attribute(node: onnx.NodeProto, name: str, default: int) -> int:

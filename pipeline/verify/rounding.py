@@ -8,7 +8,9 @@ from collections.abc import MutableSequence
 
 from onnx import NodeProto, TensorProto, helper
 
-_ARITHMETIC = frozenset({"Add", "BatchNormalization", "Conv", "ConvTranspose", "Div", "Einsum", "Gemm", "MatMul", "Mul", "Sub", "Sum"})
+from burnish.pipeline.graph.kinds import ARITHMETIC
+
+_COMPUTING = ARITHMETIC | {"BatchNormalization", "Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"}
 
 
 def force_rounding(nodes: MutableSequence[NodeProto]) -> None:
@@ -31,4 +33,4 @@ def force_rounding(nodes: MutableSequence[NodeProto]) -> None:
 
 def _may_overflow(node: NodeProto) -> bool:
     to_half = any(each.name == "to" and each.i == TensorProto.FLOAT16 for each in node.attribute)
-    return not node.domain and (to_half or node.op_type in _ARITHMETIC)
+    return not node.domain and (to_half or node.op_type in _COMPUTING)

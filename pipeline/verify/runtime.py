@@ -11,8 +11,9 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
+from burnish.pipeline.verify.nodes import all_nodes
 from burnish.pipeline.verify.rounding import force_rounding
-from burnish.pipeline.verify.seeding import follow_links, plant_seeds
+from burnish.pipeline.verify.seeding import plant_seeds
 
 Values = dict[str, Any]
 """By name: an array, a list for a sequence, a dict for a map, or None for an absent optional."""
@@ -110,8 +111,27 @@ def _altered(path: Path, *, seeded: bool, rounded: bool) -> tuple[bytes, Path]:
         plant_seeds(model)
     if rounded:
         force_rounding(model.graph.node)
-    folder = follow_links(model, path)
+    folder = _follow_links(model, path)
     return model.SerializeToString(), folder
+
+
+def _follow_links(model: onnx.ModelProto, path: Path) -> Path:
+    """Point a model at its real side files, and return their folder.
+
+    Given bytes, onnxruntime no longer knows that the model was a link into that folder.
+    """
+    tensors = list(model.graph.initializer)
+    for node in all_nodes(model):
+        for attribute in node.attribute:
+            tensors += (attribute.t, *attribute.g.initializer)
+    locations = [entry for tensor in tensors for entry in tensor.external_data if entry.key == "location"]
+    targets = [(path.parent / entry.value).resolve() for entry in locations]
+    folder = path.resolve().parent
+    if not all(target.is_relative_to(folder) for target in targets):
+        return path.parent.resolve()
+    for entry, target in zip(locations, targets, strict=True):
+        entry.value = str(target.relative_to(folder))
+    return folder
 
 
 def _is_foreign(value: object) -> bool:

@@ -117,7 +117,7 @@ class Verifier:
             for trial in trials:
                 for name, value in session.run(trial.feed).items():
                     if _count_not_finite(value) > _count_not_finite(trial.outputs.get(name)):
-                        raise Mismatch(f"on {trial}, output {name!r} is infinite or NaN, since a value overflows float16")
+                        raise Mismatch(f"on {trial}, a value overflows float16 and spoils output {name!r}")
 
     def _excuse(self, name: str, difference: Difference) -> str | None:
         random_value = difference.kind in (Kind.VALUE, Kind.TIE) and name in self._subject.random_outputs
@@ -127,4 +127,6 @@ class Verifier:
 
 
 def _count_not_finite(value: object) -> int:
-    return sum(array.size - int(np.count_nonzero(np.isfinite(array))) for array in arrays(value) if is_float(array))
+    return sum(
+        array.size - int(np.count_nonzero(np.isfinite(array))) for array in arrays(value) if is_float(array)
+    )

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from burnish.pipeline.version import VERSION
 
 if TYPE_CHECKING:
-    from burnish.pipeline.api import Result, optimize
+    from burnish.pipeline.api import Result, optimize, optimize_file
     from burnish.pipeline.authoring.graph_builder import GraphBuilder
     from burnish.pipeline.errors import (
         BadInputError,
@@ -52,11 +52,12 @@ __all__ = [
     "graph_pass",
     "node_pass",
     "optimize",
+    "optimize_file",
     "submit",
 ]
 
 _HOMES = {
-    "pipeline.api": "Result optimize",
+    "pipeline.api": "Result optimize optimize_file",
     "pipeline.authoring.graph_builder": "GraphBuilder",
     "pipeline.errors": "BadInputError BurnishError ConversionError OptionError PassError VerificationError",
     "pipeline.graph.nodes": "Graph Node Value",

@@ -11,7 +11,7 @@ import pytest
 import burnish
 from burnish.pipeline.overview import overview
 from burnish.pipeline.requests import opset
-from tests.pipeline.samples import EXPORTED, files_in, normal, operators, parse, run, two_layers
+from tests.pipeline.samples import EXPORTED, files_in, normal, operators, parse, run, sizes, two_layers
 
 
 @pytest.fixture
@@ -144,6 +144,16 @@ def test_a_wrong_pass_is_caught_named_and_left_out(wrong, options):
     assert (result.model, result.report.rewrites) == (right.model, right.report.rewrites)
 
 
+def test_a_file_is_optimized_with_options_and_passes_and_no_temporary_copy(tmp_path, scratch):
+    onnx.save(two_layers(), tmp_path / "m.onnx")
+    scratch.rmdir()
+    target = tmp_path / "out" / "m.onnx"
+    report = burnish.optimize_file(tmp_path / "m.onnx", str(target), passes=[drop_relu], dims={"batch": 3})
+    assert "'drop_relu' was left out" in report.warnings[0]
+    assert sizes(onnx.load(target).graph.input[0]) == [3, 64]
+    assert files_in(target.parent) == ["m.onnx", "m.onnx.json"]
+
+
 def test_without_verification_a_wrong_pass_goes_unnoticed():
     x = normal(2, 64)
     result = burnish.optimize(two_layers(), passes=[drop_relu], verify=False)
@@ -152,9 +162,10 @@ def test_without_verification_a_wrong_pass_goes_unnoticed():
 
 def test_a_faulty_conversion_that_was_asked_for_fails_the_job(monkeypatch):
     carried_over = opset.carried_over
-    faulty = lambda node, *opsets: (
-        onnx.NodeProto(op_type="Abs") if node.op_type == "Relu" else carried_over(node, *opsets)
-    )  # noqa: E731
+
+    def faulty(node, *opsets):
+        return onnx.NodeProto(op_type="Abs") if node.op_type == "Relu" else carried_over(node, *opsets)
+
     monkeypatch.setattr(opset, "carried_over", faulty)
     with pytest.raises(burnish.VerificationError, match="conversion to opset 21 changes the results"):
         burnish.optimize(two_layers(), opset=21)

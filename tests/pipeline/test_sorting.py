@@ -38,12 +38,14 @@ def bodies(model):
 def test_each_order_in_each_kind_of_graph(place, order, job, tmp_path):
     diamond = DIAMOND.format(x="x", y="y")
     head = "g (float x, bool flag) => (float %s) <float k = {1}>"
+    branch = f"t () => (float y) {{ {diamond} }}"
     other = "e () => (float q) { q = Relu(x) }"
     text = {
         "graph": f"{head % 'y'} {{ {diamond} }}",
-        "subgraph": f"{head % 'z'} {{ z = If(flag) <then_branch = t () => (float y) {{ {diamond} }}, else_branch = {other}> }}",
+        "subgraph": f"{head % 'z'} {{ z = If(flag) <then_branch = {branch}, else_branch = {other}> }}",
         "function": f"""{head % "z"} {{ z = local.F(x) }}
-            <domain: "local", opset_import: ["": 17]> F (x) => (y) {{ k = Constant<value_float = 1.0>() {diamond} }}""",
+            <domain: "local", opset_import: ["": 17]>
+            F (x) => (y) {{ k = Constant<value_float = 1.0>() {diamond} }}""",
     }[place]
     model = parse(text)
     result = (
@@ -139,7 +141,7 @@ def test_an_edge_list_may_be_empty(sort_edges):
         ({"src": [-1], "dst": [0]}, "-1"),
         ({"src": [0], "dst": [1], "num_nodes": -1}, "num_nodes"),
         ({"src": [0], "dst": [1], "num_nodes": [2, 2]}, "one integer"),
-        ({"src": [0, 1], "dst": [1]}, "length"),
+        ({"src": [0, 1], "dst": [1]}, "src has 2 entries but dst has 1"),
         ({"src": [[0]], "dst": [[1]]}, "dimension"),
         ({"src": [0.5], "dst": [1]}, "must hold integers"),
         ({"src": np.array([0], object), "dst": [1]}, "must hold integers"),

@@ -68,7 +68,10 @@ def test_int4_weights_under_dequantize_linear(options):
 @EVERY_REQUEST
 def test_strings(options):
     words = np.array([f"wörd {number}" for number in range(500)], object)
-    text = 'g (int64[n] i) => (string[n] y, string[2] z) { y = Gather(words, i)  z = Constant<value_strings = ["a", ""]>() }'
+    text = """g (int64[n] i) => (string[n] y, string[2] z) {
+        y = Gather(words, i)
+        z = Constant<value_strings = ["a", ""]>()
+    }"""
     model = converted(parse(text, words=words), **options).model
     assert [each.tolist() for each in run(model, i=np.array([7]))] == [["wörd 7"], ["a", ""]]
 

@@ -135,7 +135,7 @@ def test_sizes_that_are_computed_in_floats_stay_exact():
     [
         "off = Not(keep)  ones = Cast<to = 1>(off)  mask = Mul(ones, least)",
         "mask = Where(keep, zero, least)",
-        "s = Shape(keep)  full = ConstantOfShape<value = float[1] {-1e30}>(s)  mask = Where(keep, zero, full)",
+        "s = Shape(keep)  low = ConstantOfShape<value = float[1] {-1e30}>(s)  mask = Where(keep, zero, low)",
     ],
 )
 def test_an_attention_mask_is_clamped_with_room_for_the_scores(mask):
@@ -182,7 +182,7 @@ def test_a_large_weight_that_both_types_need_is_stored_once():
 
 def test_loop_bodies_are_converted_and_outer_values_cast_once():
     text = """g (float[2, 32] x, float[2, 32] bias, int64 turns) => (float[2, 32] y) {
-        y = Loop(turns, "", x) <body = turn (int64 i, bool on, float[2, 32] h) => (bool go, float[2, 32] next) {
+        y = Loop(turns, "", x) <body = b (int64 i, bool on, float[2, 32] h) => (bool go, float[2, 32] next) {
             go = Identity(on)
             a = MatMul(h, w)
             b = Add(a, bias)
@@ -242,7 +242,7 @@ def test_a_model_that_overflows_fails_and_no_pass_is_blamed():
     text = "g (float[2, 32] x) => (float[2, 32] y) { a = Identity(x)  b = MatMul(a, w)  y = Div(b, k) }"
     model = parse(text, w=np.sign(W) * 5e4, k=normal(2, 32) + 1000)
     with pytest.raises(
-        burnish.VerificationError, match="conversion to float16 changes the results.*overflows"
+        burnish.VerificationError, match=r"conversion to float16 changes the results.*overflows"
     ):
         burnish.optimize(model, fp16=True)
 
