@@ -103,11 +103,12 @@ def test_every_job_gets_exactly_one_outcome(ledger, events):
         counts = (status.queued, status.running, status.done, status.failed, status.cancelled)
         assert min(counts) >= 0 and sum(counts) == status.total == 4
 
+    # A lost message shows only once the jobs that were put ahead of it are taken, so time passes after each.
     ledger.let_time_pass()
     while job_id := ledger.pop():
         if claim := ledger.leases.claim(job_id, new_token()):
             finish(claim, "done")
-    ledger.let_time_pass()
+        ledger.let_time_pass()
 
     status, entries = ledger.batches.status("b"), ledger.batches.entries("b")
     assert status.state == "ended"
