@@ -57,6 +57,16 @@ class Model:
         self.nodes.append(node)
         return node
 
+    def hoist(self, subgraph: Graph, graph: Graph) -> list[Node]:
+        """Move the nodes of a subgraph out into the graph around it, and return them."""
+        nodes, subgraph.members = subgraph.nodes(), []
+        for node in nodes:
+            node.graph = graph
+            for inner in node.subgraphs:
+                inner.parent = graph
+        graph.members += nodes
+        return nodes
+
     def redirect(self, old: Value, new: Value) -> list[Node]:
         """Make every reader of `old` read `new`, and return those readers."""
         readers = old.readers()

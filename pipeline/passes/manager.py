@@ -93,9 +93,10 @@ class PassManager:
 
     def _repeat(self) -> None:
         model, run = self._model, self._run
-        for node in (nodes := list(model.nodes)):
+        for node in model.nodes:
             node.queued = _STALE
         self._run_graph_passes([each for each in self._graph_passes if each.early])
+        nodes = list(model.nodes)
         for run.rounds in range(1, MAX_ROUNDS + 1):
             steps_before = run.steps
             self._sweep(nodes, _STALE, self._plain)
@@ -182,6 +183,7 @@ class PassManager:
                 if new is not None:
                     build.replace(old, new)
         self._conclude(each, described, min(build.edits, 1) or int(result is Outcome.CHANGED))
+        build.anchor = node
         return not node.alive
 
     def _run_graph_passes(self, passes: list[GraphPass]) -> None:

@@ -1,0 +1,171 @@
+"""Arithmetic and logic that does nothing, or that one operator can do."""
+
+import math
+
+import numpy as np
+
+from burnish.pipeline.graph.arguments import reduced_axes
+from burnish.pipeline.graph.nodes import Node, Value
+from burnish.pipeline.graph.types import BOOL, DTYPES, FLOAT, FLOATS
+from burnish.pipeline.passes.builder import Builder
+from burnish.pipeline.passes.definition import node_pass
+from burnish.pipeline.rules.patterns import (
+    constant_operand,
+    fits_within,
+    same_shape,
+    scalar,
+    scalar_operand,
+    uniform,
+)
+
+_NEUTRAL = {"Add": 0, "And": True, "Div": 1, "Mul": 1, "Or": False, "Pow": 1, "Sub": 0, "Xor": False}
+_ORDERED = frozenset({"Div", "Pow", "Sub"})
+_IDEMPOTENT = frozenset({"Abs", "Ceil", "Floor", "Relu", "Round", "Sign"})
+_OPPOSITES = {"Greater": "LessOrEqual", "GreaterOrEqual": "Less", "Less": "GreaterOrEqual"} | {
+    "LessOrEqual": "Greater"
+}
+
+
+@node_pass(*_NEUTRAL)
+def remove_neutral_arithmetic(node: Node, build: Builder) -> Value | None:
+    """Adding exactly 0, multiplying by exactly 1 and their like go, unless they broadcast.
+
+    The one difference is that -0.0 + 0.0 stays -0.0.
+    """
+    if (operands := constant_operand(node)) is None:
+        return None
+    variable, constant = operands
+    if uniform(constant) != _NEUTRAL[node.op.kind] or (
+        node.op.kind in _ORDERED and constant is node.inputs[0]
+    ):
+        return None
+    return variable if fits_within(constant, variable) else None
+
+
+@node_pass("And", "Max", "Mean", "Min", "Or", "Sum")
+def remove_lone_operands(node: Node, build: Builder) -> Value | None:
+    """The Sum or Mean of one value is that value, as is its Max, Min, And or Or with itself."""
+    first, kind = node.inputs[0], node.op.kind
+    if len(node.inputs) > 1 and kind in ("Mean", "Sum"):
+        return None
+    return first if all(value is first for value in node.inputs) else None
+
+
+@node_pass(*_IDEMPOTENT, "Neg", "Not")
+def remove_repeats(node: Node, build: Builder) -> Value | None:
+    """A second Relu, Abs or rounding changes nothing, and two of Not or Neg cancel."""
+    inner = node.inputs[0].producer
+    if inner is None or inner.op.kind != node.op.kind:
+        return None
+    return inner.output if node.op.kind in _IDEMPOTENT else inner.inputs[0]
+
+
+@node_pass("Where")
+def simplify_where(node: Node, build: Builder) -> Value | None:
+    """A Where goes if its choice is fixed or makes no difference, and swaps its branches to drop a Not."""
+    condition, yes, no = node.inputs
+    if (negation := condition.produced_by("Not")) is not None:
+        return build.like(node, negation.inputs[0], no, yes)
+    if yes.type.elem_type == BOOL and (uniform(yes), uniform(no)) == (True, False):
+        return condition if same_shape(condition, node.output) else None
+    choice = True if yes is no else uniform(condition)
+    chosen = None if choice is None else yes if choice else no
+    return chosen if chosen is not None and same_shape(chosen, node.output) else None
+
+
+@node_pass("Not", fusion=True)
+def invert_comparisons(node: Node, build: Builder) -> Value | None:
+    """Not of an ordering of integers is the opposite ordering. With floats, NaN rules that out."""
+    inner = node.inputs[0].only_from(*_OPPOSITES)
+    if inner is None or not build.has(opposite := _OPPOSITES[inner.op.kind]):
+        return None
+    dtype = DTYPES.get(inner.inputs[0].type.elem_type)
+    is_common_integer = dtype is not None and dtype.kind == "i" and dtype.itemsize >= 4
+    return build.op(opposite, *inner.inputs) if is_common_integer else None
+
+
+@node_pass("Neg", "Reciprocal", "Div", fusion=True)
+def absorb_inverses(node: Node, build: Builder) -> None:
+    """`a + -b` is `a - b`, `a - -b` is `a + b`, and `a * (1 / b)` is `a / b`."""
+    output = node.outputs[0]
+    if output.uses != 1 or (node.op.kind == "Div" and node.inputs[0].constant is None):
+        return
+    (reader,), inverted = output.readers(), node.inputs[-1]
+    if node.op.kind == "Neg":
+        kind = {"Add": "Sub", "Sub": "Add"}.get(reader.op.kind)
+    else:
+        is_reciprocal = node.op.kind == "Reciprocal" or (
+            scalar(node.inputs[0]) == 1 and fits_within(node.inputs[0], inverted)
+        )
+        kind = (
+            "Div" if is_reciprocal and reader.op.kind == "Mul" and output.type.elem_type in FLOATS else None
+        )
+    if kind is None or (reader.op.kind == "Sub" and reader.inputs[0] is output):
+        return
+    build.anchor = reader
+    build.replace(reader.output, build.op(kind, reader.inputs[reader.inputs[0] is output], inverted))
+
+
+@node_pass("Add", "Div", "Mul", "Sub", fusion=True)
+def merge_constant_steps(node: Node, build: Builder) -> Value | None:
+    """Two float32 scalings by numbers are one, as are two additions of integers.
+
+    Float additions stay apart, since `(x + c) - c` rounds on purpose, and so do float16 factors.
+    """
+    if (outer := scalar_operand(node)) is None:
+        return None
+    family = ("Div", "Mul") if node.op.kind in ("Div", "Mul") else ("Add", "Sub")
+    first = outer[0].only_from(*family)
+    if first is None or (inner := scalar_operand(first)) is None:
+        return None
+    steps = ((first.op.kind, inner[1]), (node.op.kind, outer[1]))
+    elem_type = node.output.type.elem_type
+    if elem_type == FLOAT and "Mul" in family and inner[1] and outer[1]:
+        factor = math.prod(number if kind == "Mul" else 1 / number for kind, number in steps)
+        return build.op("Mul", inner[0], np.array(factor, np.float32)) if 1e-30 < abs(factor) < 1e30 else None
+    if elem_type in DTYPES and DTYPES[elem_type].kind == "i" and "Add" in family:
+        total = sum(number if kind == "Add" else -number for kind, number in steps)
+        if abs(total) <= np.iinfo(DTYPES[elem_type]).max:
+            return build.op("Add", inner[0], np.array(total, DTYPES[elem_type]))
+    return None
+
+
+@node_pass("Clip", "Relu", fusion=True)
+def merge_clips(node: Node, build: Builder) -> Value | None:
+    """A Clip next to a Relu or another Clip is one Clip."""
+    inner = node.inputs[0].only_from("Clip", "Relu")
+    if inner is None or node.output.type.elem_type not in FLOATS:
+        return None
+    first, second = clip_bounds(inner), clip_bounds(node)
+    if first is None or second is None or "Clip" not in (inner.op.kind, node.op.kind):
+        return None
+    low, high = max(first[0], second[0]), min(first[1], second[1])
+    if not -math.inf < low <= high < math.inf:
+        return None
+    if build.opset < 11:
+        return build.op("Clip", inner.inputs[0], min=low, max=high)
+    dtype = DTYPES[node.output.type.elem_type]
+    return build.op("Clip", inner.inputs[0], np.array(low, dtype), np.array(high, dtype))
+
+
+def clip_bounds(node: Node) -> tuple[float, float] | None:
+    """The limits of a Clip or a Relu, if they are constant."""
+    bounds = [
+        node.attribute("min", 0.0 if node.op.kind == "Relu" else -math.inf),
+        node.attribute("max", math.inf),
+    ]
+    for index in (1, 2):
+        if (given := node.optional(index)) is not None:
+            bounds[index - 1] = scalar(given)
+    low, high = bounds
+    return (low, high) if low is not None and high is not None and low <= high else None
+
+
+@node_pass("ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd", "ReduceSum")
+def remove_trivial_reductions(node: Node, build: Builder) -> Value | None:
+    """A reduction that keeps its axes goes if each of them has size 1."""
+    source = node.inputs[0]
+    if source.shape is None or source.shape != node.outputs[0].shape:
+        return None
+    axes = reduced_axes(node, len(source.shape))
+    return source if axes is not None and all(source.shape[axis] == 1 for axis in axes) else None

@@ -1,0 +1,81 @@
+"""Steps before a Conv or a pool that it can do itself."""
+
+import numpy as np
+
+from burnish.pipeline.graph.arguments import pad_widths
+from burnish.pipeline.graph.nodes import Node, Value
+from burnish.pipeline.passes.builder import Builder
+from burnish.pipeline.passes.definition import node_pass
+from burnish.pipeline.rules.patterns import constant_operand, fits_within, float_array, scalar
+from burnish.pipeline.rules.weights import scaled
+
+
+@node_pass("AveragePool", "Conv")
+def fold_pad(node: Node, build: Builder) -> Value | None:
+    """Zeros that a Pad adds around the spatial axes become the `pads` of a Conv or an AveragePool."""
+    pad, rank = node.inputs[0].produced_by("Pad"), node.output.type.rank
+    if pad is None or rank is None or node.attribute("auto_pad") not in ("NOTSET", "VALID"):
+        return None
+    fill = pad.optional(2)
+    if (
+        pad.attribute("mode") != "constant"
+        or (pad.attribute("value", 0) if fill is None else scalar(fill)) != 0
+    ):
+        return None
+    widths = pad_widths(pad, rank)
+    if widths is None or widths[:2] != [(0, 0), (0, 0)]:
+        return None
+    added = [n for side in (0, 1) for width in widths[2:] if isinstance(n := width[side], int) and n >= 0]
+    own = (node.attribute("auto_pad") == "NOTSET" and node.attribute("pads")) or [0] * 2 * (rank - 2)
+    if not len(added) == len(own) == 2 * (rank - 2):
+        return None
+    pads, inputs = [a + b for a, b in zip(added, own, strict=True)], (pad.inputs[0], *node.inputs[1:])
+    if node.op.kind == "Conv":
+        return build.like(node, *inputs, pads=pads, auto_pad=None)
+    counts_own = node.attribute("count_include_pad") or not any(own)
+    fits = all(n < size for n, size in zip(pads, node.attribute("kernel_shape") * 2, strict=False))
+    if not counts_own or not fits or node.attribute("ceil_mode"):
+        return None
+    return build.like(node, *inputs, pads=pads, auto_pad=None, count_include_pad=1)
+
+
+@node_pass("Conv", fusion=True)
+def fold_scale_into_next_conv(node: Node, build: Builder) -> Value | None:
+    """A per-channel Mul or Div before a Conv goes into its weights."""
+    step, weight = node.inputs[0].only_from("Div", "Mul"), node.inputs[1]
+    if step is None or (operands := constant_operand(step)) is None:
+        return None
+    source, constant = operands
+    weights, factors, groups = float_array(weight), float_array(constant), node.attribute("group")
+    if (
+        weights is None
+        or factors is None
+        or not fits_within(constant, source)
+        or groups < 1
+        or weights.shape[0] % groups
+    ):
+        return None
+    channels, spatial = weights.shape[1] * groups, (1,) * (weights.ndim - 2)
+    if factors.size != 1 and (factors.size, factors.shape[1 - weights.ndim :]) != (
+        channels,
+        (channels, *spatial),
+    ):
+        return None
+    scale = np.broadcast_to(factors.astype(np.float64).ravel(), channels)
+    if step.op.kind == "Div":
+        if constant is step.inputs[0] or not scale.all():
+            return None
+        scale = 1 / scale
+    if not build.allowance.allows(weights.nbytes, (weight, constant)):
+        return None
+    spread = scale.reshape(groups, -1, *spatial).repeat(weights.shape[0] // groups, axis=0)
+    new_weight = scaled(weights, spread)
+    return None if new_weight is None else build.like(node, source, new_weight, *node.inputs[2:])
+
+
+@node_pass("AveragePool", "MaxPool")
+def remove_trivial_pools(node: Node, build: Builder) -> Value | None:
+    """A pool over single elements, with no stride and no padding, goes."""
+    steps = {*node.attribute("kernel_shape"), *node.attribute("strides", ())}
+    is_trivial = steps == {1} and not any(node.attribute("pads", ())) and len(node.outputs) == 1
+    return node.inputs[0] if is_trivial else None

@@ -1,0 +1,79 @@
+"""MatMul and Gemm, and which of them needs fewer nodes around it."""
+
+from burnish.pipeline.graph import kinds
+from burnish.pipeline.graph.arguments import permutation
+from burnish.pipeline.graph.nodes import Node, Value
+from burnish.pipeline.graph.types import FLOATS
+from burnish.pipeline.passes.builder import Builder
+from burnish.pipeline.passes.definition import node_pass
+from burnish.pipeline.rules.patterns import fits_within
+
+
+def _is_plain_product(node: Node) -> bool:
+    """Whether this multiplies two float matrices, and adds nothing."""
+    if node.op.kind == "Gemm":
+        return node.optional(2) is None
+    return node.output.type.elem_type in FLOATS and all(value.type.rank == 2 for value in node.inputs)
+
+
+@node_pass("Gemm", "MatMul", fusion=True)
+def fuse_gemm(node: Node, build: Builder) -> None:
+    """A product of two matrices and the Add after it are a Gemm."""
+    product = node.outputs[0]
+    if (
+        product.uses != 1
+        or (addition := product.readers()[0]).op.kind != "Add"
+        or not _is_plain_product(node)
+    ):
+        return
+    addend = addition.inputs[addition.inputs[0] is product]
+    if addition.graph is node.graph and fits_within(addend, product):
+        kept = {
+            name: node.attribute(name) for name in ("alpha", "transA", "transB") if node.op.kind == "Gemm"
+        }
+        build.anchor = addition
+        build.replace(addition.output, build.op("Gemm", *node.inputs[:2], addend, **kept))
+
+
+@node_pass("Gemm", "MatMul", fusion=True)
+def fold_transpose_into_gemm(node: Node, build: Builder) -> Value | None:
+    """A Gemm transposes its own inputs, so a product of two matrices needs no Transpose before it."""
+    for slot, flag in enumerate(("transA", "transB")):
+        transpose = node.inputs[slot].only_from("Transpose")
+        if transpose is None or permutation(transpose) != (1, 0):
+            continue
+        inputs = [*node.inputs[:slot], transpose.inputs[0], *node.inputs[slot + 1 :]]
+        flipped = {flag: int(not node.attribute(flag))}
+        if node.op.kind == "Gemm":
+            return build.like(node, *inputs, **flipped)
+        if build.opset >= 11 and _is_plain_product(node):
+            return build.op("Gemm", *inputs, **flipped)
+    return None
+
+
+@node_pass(*kinds.VIEWS, fusion=True)
+def remove_views_around_gemm(node: Node, build: Builder) -> Value | None:
+    """A Gemm between a view that flattens its input and one that restores it is a MatMul and an Add."""
+    product = node.inputs[0].only_from("Gemm", "MatMul")
+    flattening = product and product.inputs[0].produced_by(*kinds.VIEWS)
+    if product is None or flattening is None or product.inputs[1].type.rank != 2:
+        return None
+    source, (flat, weight), bias = flattening.inputs[0], product.inputs[:2], product.optional(2)
+    if not source.shape or not flat.shape or not product.output.shape or source.shape[-1] != flat.shape[-1]:
+        return None
+    if node.output.shape != (*source.shape[:-1], product.output.shape[-1]):
+        return None
+    if product.attribute("transA") or product.attribute("alpha", 1) != 1 or product.attribute("beta", 1) != 1:
+        return None
+    if bias is not None and (
+        bias.shape is None
+        or len(bias.shape) > len(source.shape)
+        or any(size != 1 for size in bias.shape[:-1])
+    ):
+        return None
+    if product.attribute("transB"):
+        if (array := weight.array) is None or not build.allowance.allows(array.nbytes, [weight]):
+            return None
+        weight = build.constant(array.T)
+    result = build.op("MatMul", source, weight)
+    return result if bias is None else build.op("Add", result, bias)

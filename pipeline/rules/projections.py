@@ -1,0 +1,73 @@
+"""Sibling projections of one value, such as the queries, keys and values of attention."""
+
+from operator import attrgetter
+from typing import NamedTuple
+
+import numpy as np
+
+from burnish.pipeline.graph.nodes import Node, Value
+from burnish.pipeline.graph.types import Array
+from burnish.pipeline.passes.builder import Builder
+from burnish.pipeline.passes.definition import node_pass
+from burnish.pipeline.rules.patterns import MAX_SIBLINGS, constant_operand, float_array, split
+
+
+class _Projection(NamedTuple):
+    product: Node
+    result: Value
+    weight: Array
+    """Inputs by outputs."""
+    bias: Array | None
+    constants: tuple[Value, ...]
+
+
+def _projection(node: Node) -> _Projection | None:
+    weight, bias, result = node.inputs[1], node.optional(2), node.output
+    weights = float_array(weight)
+    if weights is None or weights.ndim != 2 or not weights.size or node.attribute("transA"):
+        return None
+    if node.attribute("alpha", 1) != 1 or node.attribute("beta", 1) != 1:
+        return None
+    weights = weights.T if node.attribute("transB") else weights
+    if bias is None and result.uses == 1 and (addition := result.readers()[0]).op.kind == "Add":
+        operands = constant_operand(addition)
+        if operands is not None and operands[1].shape == weights.shape[1:] and addition.graph is node.graph:
+            bias, result = operands[1], addition.output
+    if bias is None:
+        return _Projection(node, result, weights, None, (weight,))
+    biases = float_array(bias)
+    is_plain = biases is not None and biases.shape == weights.shape[1:]
+    return _Projection(node, result, weights, biases, (weight, bias)) if is_plain else None
+
+
+@node_pass("Gemm", "MatMul", fusion=True)
+def merge_projections(node: Node, build: Builder) -> None:
+    """MatMuls or Gemms of one value with constant weights are one, followed by a Split."""
+    source = node.inputs[0]
+    if not 1 < source.uses <= MAX_SIBLINGS or source.type.rank is None or (own := _projection(node)) is None:
+        return
+    siblings = [
+        n
+        for n in source.readers()
+        if n.op.kind == node.op.kind and n.graph is node.graph and n.inputs[0] is source
+    ]
+    siblings.sort(key=attrgetter("position"))
+    group = [
+        each
+        for each in map(_projection, siblings)
+        if each and (each.bias is None) == (own.bias is None) and len(each.weight) == len(own.weight)
+    ]
+    nodes_each = 1 + (own.result is not node.output)
+    if len(group) * nodes_each <= nodes_each + 1:
+        return
+    biases = [each.bias for each in group if each.bias is not None]
+    nbytes = sum(each.weight.nbytes for each in group) + sum(bias.nbytes for bias in biases)
+    if not build.allowance.allows(nbytes, [value for each in group for value in each.constants]):
+        return
+    build.anchor = group[0].product
+    merged = build.op("MatMul", source, np.concatenate([each.weight for each in group], axis=1))
+    if biases:
+        merged = build.op("Add", merged, np.concatenate(biases))
+    parts = split(build, merged, source.type.rank - 1, [each.weight.shape[1] for each in group])
+    for each, part in zip(group, parts, strict=True):
+        build.replace(each.result, part)

@@ -1,0 +1,130 @@
+"""The small integer tensors with which a graph computes shapes."""
+
+import itertools
+
+import numpy as np
+
+from burnish.pipeline.graph import kinds
+from burnish.pipeline.graph.nodes import Node, Value
+from burnish.pipeline.graph.types import DTYPES, INT64, Shape
+from burnish.pipeline.passes.builder import Builder
+from burnish.pipeline.passes.definition import node_pass
+from burnish.pipeline.rules.patterns import is_before
+
+_MOVES = (*kinds.VIEWS, "Concat", "Expand", "Gather", "Shape", "Slice")
+_COMPUTES = (*kinds.BROADCASTING, "Abs", "Cast", "Neg", "Not", "ReduceProd", "Size", "Transpose")
+_MAX_SOURCES = 4
+
+
+@node_pass(*_MOVES, *_COMPUTES)
+def simplify_shape_arithmetic(node: Node, build: Builder) -> Value | None:
+    """Sizes that are known become constants, and dynamic ones are computed once, by the shortest way.
+
+    The shortest way is to read them from the shape of one tensor, if possible an input of the graph.
+    """
+    output = node.outputs[0]
+    known = output.type
+    if known.elements is None or known.fixed_shape is None:
+        return None
+    if known.numbers is not None:
+        return build.constant(np.reshape(known.numbers, known.fixed_shape), DTYPES[known.elem_type])
+    if (equal := _computed_before(node)) is not None:
+        return equal
+    if known.elem_type == INT64:
+        source = _source_of(known.elements, node, build)
+        if source is not None and not _reads_directly(node, source, build):
+            return _read_sizes(source, known.elements, known.fixed_shape, build)
+    if node.op.kind == "Shape":
+        _offer_as_source(node)
+    node.graph.known[known] = output
+    return None
+
+
+def _computed_before(node: Node) -> Value | None:
+    """Types are interned with their elements, so a value of the same type is the same value."""
+    known = node.output.type
+    for value in node.inputs:
+        if value.type is known:
+            return value
+    equal: Value | None = node.graph.known.get(known)
+    return equal if equal is not None and equal.type is known and is_before(equal, node) else None
+
+
+def _offer_as_source(node: Node) -> None:
+    tensor = node.inputs[0]
+    for size in tensor.shape or ():
+        if not isinstance(size, int):
+            sources = node.graph.known.setdefault(size, [])
+            sources[:] = [source for source in sources if source.uses]
+            if len(sources) < _MAX_SOURCES and tensor not in sources:
+                sources.append(tensor)
+
+
+def _source_of(wanted: Shape, node: Node, build: Builder) -> Value | None:
+    """The first tensor whose shape has all these sizes."""
+    dynamic = next(size for size in wanted if not isinstance(size, int))
+    candidates = [*_inputs_with(dynamic, build), *node.graph.known.get(dynamic, ())]
+    for tensor in candidates:
+        if is_before(tensor, node) and all(size in (tensor.shape or ()) for size in wanted):
+            return tensor
+    return node.inputs[0] if node.op.kind == "Shape" else None
+
+
+def _inputs_with(size: object, build: Builder) -> list[Value]:
+    graph = build.model.graph
+    if (by_size := graph.known.get(_inputs_with)) is None:
+        by_size = graph.known[_inputs_with] = {}
+        for value in graph.inputs:
+            for each in value.shape or ():
+                by_size.setdefault(each, []).append(value)
+    inputs: list[Value] = by_size.get(size, [])
+    return inputs[:_MAX_SOURCES]
+
+
+def _reads_directly(node: Node, source: Value, build: Builder) -> bool:
+    if node.op.kind == "Shape":
+        return node.inputs[0] is source
+    measure = node.inputs[0].produced_by("Shape")
+    if measure is None or measure.inputs[0] is not source or node.op.kind == "Concat":
+        return False
+    if any(value.constant is None for value in node.inputs[1:]):
+        return False
+    known = node.output.type
+    return _span(source, known.elements or (), known.fixed_shape or (), build) is None
+
+
+def _span(source: Value, wanted: Shape, shape: tuple[int, ...], build: Builder) -> dict[str, int] | None:
+    """The attributes with which a Shape alone yields these sizes."""
+    available = source.shape or ()
+    if len(shape) != 1:
+        return None
+    if wanted == available:
+        return {}
+    starts = range(len(available)) if build.opset >= 15 else ()
+    start = next((start for start in starts if available[start : start + len(wanted)] == wanted), None)
+    return None if start is None else {"start": start, "end": start + len(wanted)}
+
+
+def _read_sizes(source: Value, wanted: Shape, shape: tuple[int, ...], build: Builder) -> Value:
+    if (span := _span(source, wanted, shape, build)) is not None:
+        return build.op("Shape", source, **span)
+    axes = np.array([(source.shape or ()).index(size) for size in wanted], np.int64)
+    return build.op("Gather", build.op("Shape", source), axes.reshape(shape))
+
+
+@node_pass("Concat", fusion=True)
+def gather_sizes_together(node: Node, build: Builder) -> Value | None:
+    """Neighbouring sizes in a computed shape that come from one tensor are read in one step."""
+    if node.output.type.elem_type != INT64 or node.output.type.elements is None:
+        return None
+    if node.output.type.rank != 1:
+        return None
+    for start, (first, second) in enumerate(itertools.pairwise(node.inputs)):
+        if first.constant is not None or second.constant is not None or min(first.uses, second.uses) > 1:
+            continue
+        wanted = (*(first.type.elements or ()), *(second.type.elements or ()))
+        is_dynamic = any(not isinstance(size, int) for size in wanted)
+        if is_dynamic and (source := _source_of(wanted, node, build)) is not None:
+            both = _read_sizes(source, wanted, (len(wanted),), build)
+            return build.like(node, *node.inputs[:start], both, *node.inputs[start + 2 :])
+    return None

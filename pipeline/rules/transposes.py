@@ -1,0 +1,68 @@
+"""Transposes, alone and among views."""
+
+from burnish.pipeline.graph import kinds
+from burnish.pipeline.graph.arguments import permutation
+from burnish.pipeline.graph.nodes import Node, Value
+from burnish.pipeline.passes.builder import Builder
+from burnish.pipeline.passes.definition import node_pass
+from burnish.pipeline.rules.layouts import Region
+from burnish.pipeline.rules.rearrangements import Rearrangement, inverse
+from burnish.pipeline.rules.views import reshaped, transposed
+
+_MOVES = (*kinds.VIEWS, "Transpose")
+_MAX_RUN = 8
+
+
+@node_pass("Transpose")
+def merge_transposes(node: Node, build: Builder) -> Value | None:
+    """Two Transposes in a row are one, and one that keeps the axes in their order goes."""
+    source, perm = node.inputs[0], permutation(node)
+    if perm is None:
+        return None
+    inner = source.produced_by("Transpose")
+    merges = inner is not None and len(permutation(inner) or ()) == len(perm)
+    return transposed(build, source, perm) if merges or list(perm) == sorted(perm) else None
+
+
+@node_pass(*_MOVES, fusion=True)
+def shorten_rearrangements(node: Node, build: Builder) -> Value | None:
+    """A run of views and Transposes becomes the shortest one that moves the elements alike."""
+    run, freed = [node], 1
+    while len(run) < _MAX_RUN and (inner := run[-1].inputs[0].produced_by(*_MOVES)) is not None:
+        freed += freed == len(run) and inner.output.uses == 1
+        run.append(inner)
+    for length in range(len(run), 0, -1):
+        if (shorter := _rebuild(run[:length][::-1], min(freed, length), build)) is not None:
+            return shorter
+    return None
+
+
+def _rebuild(run: list[Node], freed: int, build: Builder) -> Value | None:
+    source, result = run[0].inputs[0], run[-1].output.shape
+    transposes = [node for node in run if node.op.kind == "Transpose"]
+    if source.shape is None or result is None or not transposes or 0 in source.shape:
+        return None
+    rearrangement = Rearrangement(source.shape)
+    for node in transposes:
+        shape, perm = node.inputs[0].shape, permutation(node)
+        if shape is None or perm is None or not rearrangement.transpose(shape, perm):
+            return None
+    plan = rearrangement.best_plan(result)
+    if (
+        plan.node_count(source.shape, result) >= freed
+        or (value := reshaped(build, source, plan.shape)) is None
+    ):
+        return None
+    return reshaped(build, transposed(build, value, plan.perm), result)
+
+
+@node_pass("Transpose", fusion=True)
+def cancel_transposes(node: Node, build: Builder) -> None:
+    """Transposes move through elementwise operators, Concat, Split, Pad and reductions, to cancel."""
+    if (perm := permutation(node)) is None:
+        return
+    for start, change in ((node.inputs[0], perm), (node.output, inverse(perm))):
+        region = Region.around(start, change, node.graph)
+        if region is not None and region.saving(build) > 0:
+            region.transpose(build)
+            return

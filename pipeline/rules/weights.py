@@ -1,0 +1,131 @@
+"""Making an operator with constant weights yield `scale * output + shift`, channel by channel."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from burnish.pipeline.graph.nodes import Node, Value
+from burnish.pipeline.graph.types import Array
+from burnish.pipeline.passes.builder import Builder
+from burnish.pipeline.rules.patterns import float_array
+
+
+@dataclass(frozen=True)
+class Affine:
+    """One number, or one for each index of `axis`, to multiply by and then to add. None is neither."""
+
+    scale: Array | None
+    shift: Array | None
+    axis: int | None
+    """Counted from the end. None if all channels are treated alike."""
+    sources: tuple[Value, ...]
+    """The constants that it was read from."""
+
+
+def storable(exact: Array, like: Array) -> Array | None:
+    """The numbers in the type of `like`, unless they overflow in it, or all but vanish."""
+    stored, limits = exact.astype(like.dtype, copy=False), np.finfo(like.dtype)
+    largest = max(float(stored.max(initial=0)), -float(stored.min(initial=0)))
+    vanishes = largest < 64 * float(limits.tiny) and bool(exact.any())
+    return stored if math.isfinite(largest) and not vanishes else None
+
+
+def scaled(weight: Array, scale: Array) -> Array | None:
+    working = np.promote_types(weight.dtype, np.float32)
+    with np.errstate(all="ignore"):
+        return storable(weight * scale.astype(working), weight)
+
+
+def _new_bias(bias: Array | None, affine: Affine, count: int, like: Array) -> Array | None:
+    with np.errstate(all="ignore"):
+        result = np.zeros(count) if bias is None else bias.astype(np.float64)
+        if affine.scale is not None:
+            result = result * affine.scale
+        return storable(result if affine.shift is None else result + affine.shift, like)
+
+
+def _rewrite(
+    node: Node, affine: Affine, build: Builder, count: int, spread: Callable[[Array], Array]
+) -> Value | None:
+    """For an operator whose second input is a weight and whose third, if it has one, is added at the end.
+
+    `spread` shapes the `count` scales so that they broadcast over the weight.
+    """
+    weight, bias = node.inputs[1], node.optional(2)
+    weights, biases = float_array(weight), float_array(bias)
+    if weights is None or (bias is not None and biases is None):
+        return None
+    if any(part is not None and part.size not in (1, count) for part in (affine.scale, affine.shift)):
+        return None
+    has_bias = bias is not None or affine.shift is not None
+    new_bias = _new_bias(biases, affine, count, weights) if has_bias else None
+    if has_bias and new_bias is None:
+        return None
+    consumed = [*affine.sources, *([bias] if bias else []), *([weight] if affine.scale is not None else [])]
+    new_bytes = (0 if new_bias is None else new_bias.nbytes) + (0 if affine.scale is None else weights.nbytes)
+    if not build.allowance.allows(new_bytes, consumed):
+        return None
+    if affine.scale is None:
+        return build.like(node, node.inputs[0], weight, new_bias, *node.inputs[3:])
+    new_weight = scaled(weights, spread(np.broadcast_to(affine.scale, count)))
+    return (
+        None
+        if new_weight is None
+        else build.like(node, node.inputs[0], new_weight, new_bias, *node.inputs[3:])
+    )
+
+
+def _into_conv(node: Node, affine: Affine, build: Builder) -> Value | None:
+    shape = node.inputs[1].type.fixed_shape
+    if shape is None or len(shape) < 3 or affine.axis not in (None, 1 - len(shape)):
+        return None
+    spatial = (1,) * (len(shape) - 2)
+    if node.op.kind == "Conv":
+        return _rewrite(node, affine, build, shape[0], lambda scale: scale.reshape(-1, 1, *spatial))
+    groups = node.attribute("group")
+    if groups < 1 or shape[0] % groups:
+        return None
+
+    def by_group(scale: Array) -> Array:
+        return scale.reshape(groups, shape[1], *spatial).repeat(shape[0] // groups, axis=0)
+
+    return _rewrite(node, affine, build, shape[1] * groups, by_group)
+
+
+def _into_matrix(node: Node, affine: Affine, build: Builder) -> Value | None:
+    shape = node.inputs[1].type.fixed_shape
+    if shape is None or len(shape) < 2 or affine.axis not in (None, -1):
+        return None
+    if node.op.kind == "MatMul":
+        return None if affine.shift is not None else _rewrite(node, affine, build, shape[-1], np.asarray)
+    if node.attribute("beta") != 1:
+        return None
+    if node.attribute("transB"):
+        return _rewrite(node, affine, build, shape[0], lambda scale: scale[:, None])
+    return _rewrite(node, affine, build, shape[1], np.asarray)
+
+
+def _into_normalization(node: Node, affine: Affine, build: Builder) -> Value | None:
+    shape, rank, kind = node.inputs[1].type.fixed_shape, node.output.type.rank, node.op.kind
+    if shape is None or len(shape) != 1 or len(node.outputs) != 1 or node.attribute("training_mode"):
+        return None
+    if kind in ("LayerNormalization", "RMSNormalization"):
+        is_fit = affine.axis in (None, -1) and (kind == "LayerNormalization" or affine.shift is None)
+        return _rewrite(node, affine, build, shape[0], np.asarray) if is_fit else None
+    if affine.axis is not None and (rank is None or affine.axis != 1 - rank):
+        return None
+    return _rewrite(node, affine, build, shape[0], np.asarray)
+
+
+ABSORBERS: dict[str, Callable[[Node, Affine, Builder], Value | None]] = {
+    **dict.fromkeys(("Conv", "ConvTranspose"), _into_conv),
+    **dict.fromkeys(("Gemm", "MatMul"), _into_matrix),
+    **dict.fromkeys(
+        ("BatchNormalization", "InstanceNormalization", "LayerNormalization", "RMSNormalization"),
+        _into_normalization,
+    ),
+}
