@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any, get_args
 
 import onnx
-from google.protobuf.message import EncodeError
 
 from burnish.pipeline.convert import convert, convert_file
-from burnish.pipeline.errors import BadInputError, OptionError, about
+from burnish.pipeline.errors import OptionError, about
+from burnish.pipeline.io.in_memory import write_source
 from burnish.pipeline.io.staging import Staged, publish, staging_folder
 from burnish.pipeline.options import Device, Options, checked_options
 from burnish.pipeline.passes.definition import Pass
@@ -66,7 +66,9 @@ def optimize(
     folder = Path(tempfile.mkdtemp(prefix="burnish-"))
     try:
         with about(source.name if source else "the model"):
-            path = _written(model, folder) if isinstance(model, onnx.ModelProto) else Path(model)
+            path = (
+                write_source(model, folder / "source") if isinstance(model, onnx.ModelProto) else Path(model)
+            )
             staged, report = convert(path, folder, chosen, device=device, own_passes=passes)
     except BaseException:
         shutil.rmtree(folder)
@@ -91,17 +93,3 @@ def _checked(options: dict[str, Any], device: Device) -> Options:
     if device not in get_args(Device):
         raise OptionError(f"device must be one of {get_args(Device)}, not {device!r}")
     return checked_options(options)
-
-
-def _written(model: onnx.ModelProto, folder: Path) -> Path:
-    if any(map(onnx.external_data_helper.uses_external_data, model.graph.initializer)):
-        raise BadInputError("its weights are in side files; pass its path, or load it with its weights")
-    path = folder / "source" / "model.onnx"
-    path.parent.mkdir()
-    try:
-        path.write_bytes(model.SerializeToString())
-    except (EncodeError, ValueError) as error:
-        raise BadInputError(
-            "it is past protobuf's limit of 2 GiB; save it with external data and pass its path"
-        ) from error
-    return path

@@ -14,7 +14,7 @@ from burnish.pipeline.convert import convert_file
 from burnish.pipeline.options import Options
 from burnish.pipeline.overview import overview
 from burnish.pipeline.sorting import sort_file
-from tests.pipeline.samples import MODELS, files_in, operators, parse, two_layers
+from tests.pipeline.samples import MODELS, files_in, normal, operators, parse, two_layers
 
 pytestmark = pytest.mark.timeout(60)
 INVALID = json.loads((MODELS / "invalid" / "cases.json").read_text())
@@ -185,3 +185,23 @@ def test_a_constant_too_large_to_fold_is_left_alone():
         y = Add(x, total)
     }"""
     assert burnish.optimize(parse(text), verify=False).report.result.bytes < 1000
+
+
+@pytest.mark.parametrize(("length", "is_folded"), [(4, True), (1000, False)])
+def test_a_node_too_slow_to_fold_is_left_alone(length, is_folded):
+    text = """g (float x) => (float y) {
+        total = Einsum<equation = "a,b,c,d->">(v, v, v, v)
+        y = Add(x, total)
+    }"""
+    result = burnish.optimize(parse(text, v=normal(length)), verify=False)
+    assert ("Einsum" not in operators(result.model)) == is_folded
+
+
+def test_an_endless_loop_over_constants_is_left_alone():
+    text = """g () => (float y) <bool forever = {1}, float one = {1}> {
+        y = Loop("", forever, one) <body = b (int64 i, bool on, float sum) => (bool go, float next) {
+            go = Identity(on)
+            next = Add(sum, one)
+        }>
+    }"""
+    assert "Loop" in operators(burnish.optimize(parse(text), verify=False).model)

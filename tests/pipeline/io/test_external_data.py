@@ -9,7 +9,7 @@ from onnx import numpy_helper
 
 import burnish
 from burnish.pipeline.convert import convert_file
-from burnish.pipeline.io import staging
+from burnish.pipeline.io import in_memory, staging
 from burnish.pipeline.options import Options
 from burnish.pipeline.sorting import sort_file
 from burnish.pipeline.sources import side_files, source_digest
@@ -192,6 +192,18 @@ def test_the_output_may_not_replace_the_sources_weights(tmp_path):
     with pytest.raises(burnish.ConversionError, match="holds the source's weights"):
         convert_file(source, tmp_path / "w.bin", Options())
     assert_computes_two_layers(source)
+
+
+def test_a_model_in_memory_may_be_past_protobufs_limit(monkeypatch):
+    model = two_layers()
+    monkeypatch.setattr(in_memory, "MAX_FILE_BYTES", 20_000)
+    result = burnish.optimize(model, require_verified=True)
+    assert model == two_layers()
+    assert result.report.result.side_files
+    assert_computes_two_layers(result.model)
+    monkeypatch.setattr(in_memory, "MAX_FILE_BYTES", 100)
+    with pytest.raises(burnish.BadInputError, match="save it with external data"):
+        burnish.optimize(model)
 
 
 def test_a_model_in_memory_needs_its_weights(tmp_path):
