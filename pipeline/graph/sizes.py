@@ -177,7 +177,7 @@ def exact_quotient(dividend: Dim, divisor: Dim) -> Dim | None:
     if dividend is divisor:
         return 1
     if len(_terms(divisor)) > 1:
-        return None
+        return _quotient_by_sum(dividend, divisor)
     ((factors, scale),) = _terms(divisor).items()
     quotient: Terms = {}
     for monomial, coefficient in _terms(dividend).items():
@@ -190,6 +190,15 @@ def exact_quotient(dividend: Dim, divisor: Dim) -> Dim | None:
             return None
         quotient[tuple(rest)] = coefficient // scale
     return _polynomial(quotient)
+
+
+def _quotient_by_sum(dividend: Dim, divisor: Dim) -> Dim | None:
+    """Finds a quotient of one term, as in `4 * batch * (past + new)` by `past + new`."""
+    if len(_terms(dividend)) != len(_terms(divisor)):
+        return None
+    first = _polynomial(dict([next(iter(_terms(divisor).items()))]))
+    guesses = (exact_quotient(_polynomial(dict([term])), first) for term in _terms(dividend).items())
+    return next((guess for guess in guesses if guess is not None and guess * divisor == dividend), None)
 
 
 def floor_divide(dividend: Dim, divisor: int) -> Dim:

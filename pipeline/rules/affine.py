@@ -5,7 +5,7 @@ import numpy as np
 from burnish.pipeline.graph import kinds
 from burnish.pipeline.graph.arguments import axis_of
 from burnish.pipeline.graph.nodes import Node, Value
-from burnish.pipeline.graph.types import FLOAT
+from burnish.pipeline.graph.types import FLOAT, FLOATS
 from burnish.pipeline.passes.builder import Builder
 from burnish.pipeline.passes.definition import node_pass
 from burnish.pipeline.rules.patterns import constant_operand, fits_within, float_array, scalar_operand, split
@@ -13,6 +13,7 @@ from burnish.pipeline.rules.weights import ABSORBERS, Affine, storable
 
 _MOVES = (*kinds.VIEWS, "Transpose")
 _PASSABLE = frozenset({*_MOVES, "MatMul", "Split"})
+_STEPPED = frozenset({"Ceil", "Equal", "Floor", "Round"})
 _MAX_DEPTH = 8
 
 
@@ -48,8 +49,16 @@ def fold_scale_and_shift(node: Node, build: Builder) -> Value | None:
     inner = source.producer
     if source.uses != 1 or inner is None or not (inner.op.kind in ABSORBERS or inner.op.kind == "Add"):
         return None
-    affine = _affine_of(node, source, constant)
+    affine = None if _is_rounded(node.output) else _affine_of(node, source, constant)
     return None if affine is None else _absorb(source, affine, build)
+
+
+def _is_rounded(value: Value) -> bool:
+    """Whether a reader would turn a change in the last bit into a whole step."""
+    return any(
+        reader.op.kind in _STEPPED or (reader.op.kind == "Cast" and reader.attribute("to") not in FLOATS)
+        for reader in value.readers()
+    )
 
 
 def _affine_of(node: Node, source: Value, constant: Value) -> Affine | None:
@@ -111,7 +120,7 @@ def fold_scale_upstream(node: Node, build: Builder) -> Value | None:
     if inner is None or inner.op.kind not in _PASSABLE or (operands := scalar_operand(node)) is None:
         return None
     source, number = operands
-    if not number or source.type.elem_type != FLOAT:
+    if not number or source.type.elem_type != FLOAT or _is_rounded(node.output):
         return None
     return _scale(source, number if node.op.kind == "Mul" else 1 / number, build, _MAX_DEPTH)
 

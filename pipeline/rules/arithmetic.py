@@ -21,9 +21,8 @@ from burnish.pipeline.rules.patterns import (
 _NEUTRAL = {"Add": 0, "And": True, "Div": 1, "Mul": 1, "Or": False, "Pow": 1, "Sub": 0, "Xor": False}
 _ORDERED = frozenset({"Div", "Pow", "Sub"})
 _IDEMPOTENT = frozenset({"Abs", "Ceil", "Floor", "Relu", "Round", "Sign"})
-_OPPOSITES = {"Greater": "LessOrEqual", "GreaterOrEqual": "Less", "Less": "GreaterOrEqual"} | {
-    "LessOrEqual": "Greater"
-}
+_OPPOSITES = {"Greater": "LessOrEqual", "Less": "GreaterOrEqual"}
+_OPPOSITES |= {opposite: kind for kind, opposite in _OPPOSITES.items()}
 
 
 @node_pass(*_NEUTRAL)
@@ -84,33 +83,40 @@ def invert_comparisons(node: Node, build: Builder) -> Value | None:
     return build.op(opposite, *inner.inputs) if is_common_integer else None
 
 
-@node_pass("Neg", "Reciprocal", "Div", fusion=True)
-def absorb_inverses(node: Node, build: Builder) -> None:
-    """`a + -b` is `a - b`, `a - -b` is `a + b`, and `a * (1 / b)` is `a / b`."""
-    output = node.outputs[0]
-    if output.uses != 1 or (node.op.kind == "Div" and node.inputs[0].constant is None):
+@node_pass("Neg", fusion=True)
+def absorb_negation(node: Node, build: Builder) -> None:
+    """`a + -b` is `a - b`, and `a - -b` is `a + b`."""
+    negated = node.outputs[0]
+    if negated.uses != 1 or (reader := negated.readers()[0]).op.kind not in ("Add", "Sub"):
         return
-    (reader,), inverted = output.readers(), node.inputs[-1]
-    if node.op.kind == "Neg":
-        kind = {"Add": "Sub", "Sub": "Add"}.get(reader.op.kind)
-    else:
-        is_reciprocal = node.op.kind == "Reciprocal" or (
-            scalar(node.inputs[0]) == 1 and fits_within(node.inputs[0], inverted)
-        )
-        kind = (
-            "Div" if is_reciprocal and reader.op.kind == "Mul" and output.type.elem_type in FLOATS else None
-        )
-    if kind is None or (reader.op.kind == "Sub" and reader.inputs[0] is output):
+    is_first = reader.inputs[0] is negated
+    if reader.op.kind == "Add" or not is_first:
+        build.anchor = reader
+        kind = "Sub" if reader.op.kind == "Add" else "Add"
+        build.replace(reader.output, build.op(kind, reader.inputs[is_first], node.inputs[0]))
+
+
+@node_pass("Sqrt", fusion=True)
+def divide_by_root(node: Node, build: Builder) -> None:
+    """`a * (1 / sqrt(b))` is `a / sqrt(b)`, the form in which runtimes recognize a normalization."""
+    root = node.output
+    if root.uses != 1 or (inverse := root.readers()[0]).op.kind not in ("Div", "Reciprocal"):
         return
-    build.anchor = reader
-    build.replace(reader.output, build.op(kind, reader.inputs[reader.inputs[0] is output], inverted))
+    numerator = inverse.inputs[0]
+    if inverse.op.kind == "Div" and not (scalar(numerator) == 1 and fits_within(numerator, root)):
+        return
+    if inverse.output.uses == 1 and (product := inverse.output.readers()[0]).op.kind == "Mul":
+        build.anchor = product
+        build.replace(
+            product.output, build.op("Div", product.inputs[product.inputs[0] is inverse.output], root)
+        )
 
 
 @node_pass("Add", "Div", "Mul", "Sub", fusion=True)
 def merge_constant_steps(node: Node, build: Builder) -> Value | None:
-    """Two float32 scalings by numbers are one, as are two additions of integers.
+    """Two integer additions are one, and so are two float32 scalings of which one is by a power of two.
 
-    Float additions stay apart, since `(x + c) - c` rounds on purpose, and so do float16 factors.
+    Any other pair would round differently, which a Floor or a Cast after it can turn into another result.
     """
     if (outer := scalar_operand(node)) is None:
         return None
@@ -118,16 +124,25 @@ def merge_constant_steps(node: Node, build: Builder) -> Value | None:
     first = outer[0].only_from(*family)
     if first is None or (inner := scalar_operand(first)) is None:
         return None
-    steps = ((first.op.kind, inner[1]), (node.op.kind, outer[1]))
+    steps = [(first.op.kind, inner[1]), (node.op.kind, outer[1])]
     elem_type = node.output.type.elem_type
-    if elem_type == FLOAT and "Mul" in family and inner[1] and outer[1]:
-        factor = math.prod(number if kind == "Mul" else 1 / number for kind, number in steps)
-        return build.op("Mul", inner[0], np.array(factor, np.float32)) if 1e-30 < abs(factor) < 1e30 else None
+    if elem_type == FLOAT and "Mul" in family:
+        (kind, number), (exact_kind, exact) = sorted(steps, key=lambda step: _is_power_of_two(step[1]))
+        if not _is_power_of_two(exact) or not 1e-20 < abs(number) < 1e20:
+            return None
+        return build.op(
+            kind, inner[0], np.array(number * exact if kind == exact_kind else number / exact, "float32")
+        )
     if elem_type in DTYPES and DTYPES[elem_type].kind == "i" and "Add" in family:
         total = sum(number if kind == "Add" else -number for kind, number in steps)
         if abs(total) <= np.iinfo(DTYPES[elem_type]).max:
             return build.op("Add", inner[0], np.array(total, DTYPES[elem_type]))
     return None
+
+
+def _is_power_of_two(number: float) -> bool:
+    mantissa, exponent = math.frexp(number)
+    return abs(mantissa) == 0.5 and abs(exponent) <= 32
 
 
 @node_pass("Clip", "Relu", fusion=True)

@@ -41,11 +41,16 @@ def fold_pad(node: Node, build: Builder) -> Value | None:
 
 @node_pass("Conv", fusion=True)
 def fold_scale_into_next_conv(node: Node, build: Builder) -> Value | None:
-    """A per-channel Mul or Div before a Conv goes into its weights."""
+    """A per-channel Mul or Div before a Conv goes into its weights.
+
+    A factor of a longer product stays: runtimes look for it when they fuse an activation such as Gelu.
+    """
     step, weight = node.inputs[0].only_from("Div", "Mul"), node.inputs[1]
     if step is None or (operands := constant_operand(step)) is None:
         return None
     source, constant = operands
+    if source.produced_by("Mul") is not None:
+        return None
     weights, factors, groups = float_array(weight), float_array(constant), node.attribute("group")
     if (
         weights is None

@@ -7,6 +7,7 @@ from burnish.pipeline.graph.types import FLOATS
 from burnish.pipeline.passes.builder import Builder
 from burnish.pipeline.passes.definition import node_pass
 from burnish.pipeline.rules.patterns import fits_within
+from burnish.pipeline.rules.views import reshaped
 
 
 def _is_plain_product(node: Node) -> bool:
@@ -56,24 +57,38 @@ def remove_views_around_gemm(node: Node, build: Builder) -> Value | None:
     """A Gemm between a view that flattens its input and one that restores it is a MatMul and an Add."""
     product = node.inputs[0].only_from("Gemm", "MatMul")
     flattening = product and product.inputs[0].produced_by(*kinds.VIEWS)
-    if product is None or flattening is None or product.inputs[1].type.rank != 2:
+    if product is None or flattening is None or not _multiplies_rows(product):
         return None
     source, (flat, weight), bias = flattening.inputs[0], product.inputs[:2], product.optional(2)
-    if not source.shape or not flat.shape or not product.output.shape or source.shape[-1] != flat.shape[-1]:
+    if not source.shape or not flat.shape or not product.output.shape or not (result := node.output.shape):
         return None
-    if node.output.shape != (*source.shape[:-1], product.output.shape[-1]):
+    width, columns = flat.shape[-1], product.output.shape[-1]
+    if width not in build.model.nonzero or columns not in build.model.nonzero:
         return None
-    if product.attribute("transA") or product.attribute("alpha", 1) != 1 or product.attribute("beta", 1) != 1:
+    rows = source.shape[:-1] if source.shape[-1] == width else result[:-1]
+    views_left = ((*rows, width) != source.shape) + ((*rows, columns) != result)
+    if views_left > 1 or (views_left and len(rows) < 2):
         return None
-    if bias is not None and (
-        bias.shape is None
-        or len(bias.shape) > len(source.shape)
-        or any(size != 1 for size in bias.shape[:-1])
-    ):
+    # With a view left the count is the same, so a computed shape must go.
+    if views_left and (flat.uses > 1 or node.inputs[-1].constant is not None or node.op.kind != "Reshape"):
+        return None
+    if (value := reshaped(build, source, (*rows, width))) is None:
         return None
     if product.attribute("transB"):
         if (array := weight.array) is None or not build.allowance.allows(array.nbytes, [weight]):
             return None
         weight = build.constant(array.T)
-    result = build.op("MatMul", source, weight)
-    return result if bias is None else build.op("Add", result, bias)
+    value = build.op("MatMul", value, weight)
+    return reshaped(build, value if bias is None else build.op("Add", value, bias), result)
+
+
+def _multiplies_rows(product: Node) -> bool:
+    """Whether each row of the output is a row of the first input times a matrix, plus the same vector."""
+    bias = product.optional(2)
+    if bias is not None and (bias.type.rank not in (0, 1) or product.attribute("beta") != 1):
+        return False
+    return (
+        product.inputs[1].type.rank == 2
+        and not product.attribute("transA")
+        and product.attribute("alpha", 1) == 1
+    )

@@ -47,7 +47,7 @@ def _reshape(node: Node, nonzero: NonzeroSizes) -> TensorType:
             size = copied
         elif sizes.lower(size) < 0:
             size = FRESH
-        elif has_rest and copies_zeros and size != copied and size not in nonzero:
+        elif has_rest and copies_zeros and size not in nonzero and not _vanish_together(size, copied):
             # At run time this may be 0, which copies a size, and the -1 would hide the mismatch.
             size = FRESH
         shape.append(size)
@@ -66,6 +66,13 @@ def _reshape(node: Node, nonzero: NonzeroSizes) -> TensorType:
         if counts[0] != counts[1] and isinstance(counts[0], int) and isinstance(counts[1], int):
             return like_input(node, None)
     return like_input(node, shape)
+
+
+def _vanish_together(size: Dim, copied: Dim) -> bool:
+    """Whether `copied` is 0 whenever `size` is."""
+    if sizes.exact_quotient(copied, size) is not None:
+        return True
+    return isinstance(sizes.exact_quotient(size, copied), int)
 
 
 def _remaining_size(source: Shape, taken: list[Dim]) -> Dim | None:
