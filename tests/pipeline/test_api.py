@@ -10,6 +10,7 @@ import pytest
 
 import burnish
 from burnish.pipeline.overview import overview
+from burnish.pipeline.passes.catalog import available_passes
 from burnish.pipeline.requests import opset
 from tests.pipeline.samples import EXPORTED, files_in, normal, operators, parse, run, sizes, two_layers
 
@@ -178,6 +179,48 @@ def test_a_pass_that_raises_is_named_with_its_node():
 
     with pytest.raises(burnish.PassError, match="'clumsy' failed at Relu 'activation': IndexError"):
         burnish.optimize(two_layers(), passes=[clumsy])
+
+
+INSTALLED_PASSES = """
+import burnish
+
+@burnish.node_pass("Relu")
+def relu_to_max(node, build):
+    return build.op("Max", node.inputs[0], build.constant(0, "float32"))
+"""
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Installs a package of passes with this entry point."""
+
+    def install(entry_point):
+        (tmp_path / "my_passes.py").write_text(INSTALLED_PASSES)
+        about = tmp_path / "my_passes-1.dist-info"
+        about.mkdir()
+        (about / "METADATA").write_text("Name: my-passes\nVersion: 1\n")
+        (about / "entry_points.txt").write_text(f"[burnish.passes]\nmine = {entry_point}\n")
+        monkeypatch.syspath_prepend(tmp_path)
+        available_passes.cache_clear()
+
+    yield install
+    available_passes.cache_clear()
+
+
+@pytest.mark.parametrize("entry_point", ["my_passes", "my_passes:relu_to_max"])
+def test_an_installed_pass_runs_and_can_be_skipped(install, entry_point):
+    install(entry_point)
+    assert burnish.optimize(two_layers()).report.rewrites["relu_to_max"] == 1
+    assert "Max" not in operators(burnish.optimize(two_layers(), skip=["relu_to_max"]).model)
+
+
+@pytest.mark.parametrize(
+    ("entry_point", "cause"), [("my_passes:nothing", "cannot be loaded"), ("json", "neither a pass nor")]
+)
+def test_a_broken_entry_point_is_named(install, entry_point, cause):
+    install(entry_point)
+    with pytest.raises(burnish.OptionError, match=f"'mine' .*{cause}"):
+        burnish.optimize(two_layers())
 
 
 def test_random_outputs_are_compared_under_one_seed():
