@@ -20,6 +20,9 @@ _NEVER_ADAPTED = {"Constant": 1, "If": 1, "Loop": 1, "Scan": 9, "SequenceMap": 1
 _NOT_ADAPTED_BACK = {"BatchNormalization": 9, "Identity": 1, "Pow": 7, "Shape": 1, "Split": 13}
 _OVER_ONE_AXIS_SINCE_13 = ("Hardmax", "LogSoftmax", "Softmax")
 _NUMPY_BROADCASTING = 7
+_SLICE_WITH_INPUTS = 10
+_SHAPE_WITH_BOUNDS = 15
+_BEYOND_ANY_RANK = 2**31 - 1
 _ASSERTION = re.compile(r"^.*Assertion `.*?` failed:? ?", re.DOTALL)
 _NO_ADAPTER = re.compile(r"No Adapter (To|From) Version|No Previous Version")
 
@@ -49,6 +52,8 @@ def carried_over(node: NodeProto, source: int, target: int) -> NodeProto | None:
         raise NotConvertibleError(f"it first appears in opset {first}")
     if old.since_version == new.since_version:
         return node
+    if _is_part_of_a_shape(node, target):
+        return None
     alike_since = (_NEVER_ADAPTED if target > source else _NEVER_ADAPTED | _NOT_ADAPTED_BACK).get(
         node.op_type
     )
@@ -82,6 +87,8 @@ def adapt(
     node: NodeProto, inputs: Sequence[Operand], outputs: Sequence[ValueInfoProto], source: int, target: int
 ) -> GraphProto:
     """The nodes and constants that stand for one node in another opset. Do not change them."""
+    if _is_part_of_a_shape(node, target):
+        return _shape_and_slice(node, target)
     if node.op_type in _OVER_ONE_AXIS_SINCE_13 and target < 13 <= source:
         _require_last_axis(node, inputs[0])
     graph = helper.make_graph(
@@ -94,6 +101,27 @@ def adapt(
     graph.node[-1].domain = ""
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", source)])
     return _convert(model.SerializeToString(), target)
+
+
+def _is_part_of_a_shape(node: NodeProto, target: int) -> bool:
+    """PyTorch's exporter reads every size this way, and the converter has no way back for it."""
+    bounds = (each.name == "end" or each.i or each.ref_attr_name for each in node.attribute)
+    return node.op_type == "Shape" and target < _SHAPE_WITH_BOUNDS and any(bounds)
+
+
+def _shape_and_slice(node: NodeProto, target: int) -> GraphProto:
+    given = {attribute.name: attribute.i for attribute in node.attribute}
+    whole = f"{node.output[0]}_whole"
+    starts, ends = [given.get("start", 0)], [given.get("end", _BEYOND_ANY_RANK)]
+    graph = GraphProto(node=[helper.make_node("Shape", node.input, [whole])])
+    if target < _SLICE_WITH_INPUTS:
+        graph.node.append(helper.make_node("Slice", [whole], node.output, starts=starts, ends=ends))
+    else:
+        names = [f"{whole}_starts", f"{whole}_ends"]
+        for name, bound in zip(names, (starts, ends), strict=True):
+            graph.initializer.append(helper.make_tensor(name, TensorProto.INT64, [1], bound))
+        graph.node.append(helper.make_node("Slice", [whole, *names], node.output))
+    return graph
 
 
 def _rank(operand: Operand) -> int:

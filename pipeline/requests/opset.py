@@ -10,7 +10,7 @@ from burnish.pipeline.graph.model import Model
 from burnish.pipeline.graph.nodes import Node, Value
 from burnish.pipeline.graph.operator import Operator, OperatorTable, standard_domain
 from burnish.pipeline.graph.sizes import Dim
-from burnish.pipeline.graph.types import ABSENT
+from burnish.pipeline.graph.types import ABSENT, DTYPES
 from burnish.pipeline.requests.adapter import NotConvertibleError, Operand, adapt, carried_over, require_types
 from burnish.pipeline.requests.inlining import adopt_order, drop_dead_nodes, inline_functions
 from burnish.pipeline.requests.opset_functions import opset_of
@@ -19,6 +19,8 @@ from burnish.pipeline.shapes.inference import Inference
 
 _MOST_ELEMENTS_SHOWN = 64
 """Inputs that were once attributes are this small; the converter sees only the types of larger ones."""
+_RESHAPE_WITHOUT_ALLOWZERO = range(5, 14)
+_CAST_WITHOUT_CAST_LIKE = range(6, 15)
 
 
 def require_known_opset(target: int) -> None:
@@ -76,6 +78,8 @@ class _GraphConverter:
         adopt_order(self._model, converted)
 
     def _successors(self, node: Node) -> list[Node]:
+        if (older := _older_equivalent(node, self._target)) is not None:
+            return self._splice(node, GraphProto(node=[older]))
         old = node.op
         if old not in self._kept:
             self._kept[old] = None
@@ -139,6 +143,27 @@ class _GraphConverter:
         if key not in self._operators:
             self._operators[key] = self._model.operators.decode(bare, len(proto.input), len(proto.output))
         return self._operators[key]
+
+
+def _older_equivalent(node: Node, target: int) -> NodeProto | None:
+    """PyTorch's exporter is fond of two forms that have a way back only if the types are known."""
+    if node.kind == "CastLike" and target in _CAST_WITHOUT_CAST_LIKE:
+        given, wanted = (value.type.elem_type for value in node.inputs)
+        if given in DTYPES and wanted in DTYPES:
+            return helper.make_node("Cast", ["x0"], ["y0"], to=wanted)
+    if node.kind == "Reshape" and target in _RESHAPE_WITHOUT_ALLOWZERO and _needs_no_allowzero(node):
+        return helper.make_node("Reshape", ["x0", "x1"], ["y0"])
+    return None
+
+
+def _needs_no_allowzero(reshape: Node) -> bool:
+    """Whether it is set in vain: each size that may be 0 is the input's own, which is what 0 used to mean."""
+    if not reshape.attribute("allowzero") or (wanted := reshape.inputs[1].type.elements) is None:
+        return False
+    own = dict(enumerate(reshape.inputs[0].shape or ()))
+    return all(
+        (isinstance(size, int) and size != 0) or size == own.get(axis) for axis, size in enumerate(wanted)
+    )
 
 
 def _is_small_constant(value: Value) -> bool:

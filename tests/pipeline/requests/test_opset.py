@@ -28,7 +28,7 @@ def opset(proto):
 
 @pytest.mark.parametrize(
     ("name", "target"),
-    [("bert_ts", 21), ("yolo_ts", 23), ("script_ifloop_ts", 21), ("llama_kv_dy", 17), ("t5enc_ts", 13)],
+    [("bert_ts", 21), ("yolo_ts", 23), ("script_ifloop_ts", 21), ("llama_kv_dy", 17), ("resnet_dy", 13)],
 )
 def test_exported_models_go_up_and_down(name, target):
     assert opset(converted(MODELS / "exported" / f"{name}.onnx", opset=target).model) == target
@@ -116,6 +116,32 @@ def test_what_the_converter_has_no_way_back_for_but_means_the_same():
         s = Shape<start = 0>(x)
     }"""
     assert len(without_passes(parse(text, 18), opset=13).model.graph.node) == 5
+
+
+@pytest.mark.parametrize("target", [9, 13])
+@pytest.mark.parametrize("bounds", ["start = 1", "end = -1", "start = -2, end = 9", "start = 2, end = 1"])
+def test_part_of_a_shape_becomes_a_slice(bounds, target):
+    text = f"g (float[a, b, c] x) => (int64[?] y, float[a, b, c] z) {{ y = Shape<{bounds}>(x)  z = Neg(x) }}"
+    assert operators(without_passes(parse(text, 18), opset=target).model).keys() == {"Shape", "Slice", "Neg"}
+
+
+RESHAPE = """g (float[n, 2, 3] x) => (float[?, ?] y) <int64[1] six = {6}> {
+    n = Shape<end = 1>(x)
+    shape = Concat<axis = 0>(%s)
+    y = Reshape<allowzero = 1>(x, shape)
+}"""
+
+
+def test_allowzero_goes_only_where_it_makes_no_difference():
+    result = without_passes(parse(RESHAPE % "n, six", 18), opset=13).model
+    assert run(result, x=normal(0, 2, 3))[0].shape == (0, 6)
+    with pytest.raises(burnish.ConversionError, match=r"Reshape.*allowzero"):
+        burnish.optimize(parse(RESHAPE % "six, n", 18), opset=13)
+
+
+def test_cast_like_becomes_cast():
+    model = parse("g (int64[2] i, float[2] x) => (float[2] y) { a = Neg(x)  y = CastLike(i, a) }", 18)
+    assert operators(without_passes(model, opset=13).model) == {"Cast": 1}
 
 
 def test_sequences_optionals_sparse_weights_and_vendor_operators_pass():
