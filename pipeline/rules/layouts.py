@@ -59,6 +59,9 @@ class Region:
             return False
         if kind in kinds.REDUCTIONS:
             axes = reduced_axes(node, rank)
+            # That would hide a normalization from the rule that fuses it.
+            if node.op.version >= 17 and axes == [rank - 1] and kind == "ReduceMean":
+                return False
             kept = [axis for axis in self._perm if axis not in (axes or ())]
             return bool(axes) and (node.attribute("keepdims") or kept == sorted(kept))
         if kind == "Pad":

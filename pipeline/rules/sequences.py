@@ -17,8 +17,8 @@ def split_without_sequence(node: Node, build: Builder) -> NodeResult:
     if axis is None or (lengths := _part_lengths(node, axis)) is None:
         return Outcome.SHAPES_UNKNOWN
     readers = [*sequence.readers()]
-    places = [scalar(reader.inputs[1]) if reader.op.kind == "SequenceAt" else None for reader in readers]
-    if not all(place is not None and -len(lengths) <= place < len(lengths) for place in places):
+    places = [scalar(reader.inputs[1]) for reader in readers if reader.op.kind == "SequenceAt"]
+    if len(places) < len(readers) or not all(place in range(-len(lengths), len(lengths)) for place in places):
         build.postponed.append(node)
         return None
     parts = split(build, source, axis, lengths)

@@ -6,8 +6,8 @@ import numpy as np
 
 from burnish.pipeline.graph import kinds
 from burnish.pipeline.graph.nodes import Node, Value
-from burnish.pipeline.graph.types import DTYPES, INT64, Shape
-from burnish.pipeline.passes.builder import Builder
+from burnish.pipeline.graph.types import DTYPES, INT64, Shape, TensorType, tensor_type
+from burnish.pipeline.passes.builder import Builder, Operand
 from burnish.pipeline.passes.definition import node_pass
 from burnish.pipeline.rules.patterns import is_before
 
@@ -28,26 +28,47 @@ def simplify_shape_arithmetic(node: Node, build: Builder) -> Value | None:
         return None
     if known.numbers is not None:
         return build.constant(np.reshape(known.numbers, known.fixed_shape), DTYPES[known.elem_type])
-    if (equal := _computed_before(node)) is not None:
+    if (equal := _existing(known, node)) is not None:
         return equal
     if known.elem_type == INT64:
         source = _source_of(known.elements, node, build)
         if source is not None and not _reads_directly(node, source, build):
             return _read_sizes(source, known.elements, known.fixed_shape, build)
+        is_list = len(known.fixed_shape) == 1 and len(known.elements) > 1
+        if (
+            source is None
+            and is_list
+            and node.op.kind != "Concat"
+            and (pieces := _pieces(known.elements, node))
+        ):
+            return build.op("Concat", *pieces, axis=0)
     if node.op.kind == "Shape":
         _offer_as_source(node)
     node.graph.known[known] = output
     return None
 
 
-def _computed_before(node: Node) -> Value | None:
+def _existing(known: TensorType, node: Node) -> Value | None:
     """Types are interned with their elements, so a value of the same type is the same value."""
-    known = node.output.type
     for value in node.inputs:
         if value.type is known:
             return value
     equal: Value | None = node.graph.known.get(known)
     return equal if equal is not None and equal.type is known and is_before(equal, node) else None
+
+
+def _pieces(wanted: Shape, node: Node) -> list[Operand] | None:
+    """Constants and values that exist already, and that make up these sizes when joined."""
+    pieces: list[Operand] = []
+    for is_fixed, group in itertools.groupby(wanted, lambda size: isinstance(size, int)):
+        if is_fixed:
+            pieces.append([size for size in group if isinstance(size, int)])
+            continue
+        for size in group:
+            if (value := _existing(tensor_type(INT64, [1], [size]), node)) is None:
+                return None
+            pieces.append(value)
+    return pieces
 
 
 def _offer_as_source(node: Node) -> None:
