@@ -7,6 +7,9 @@ from burnish.pipeline.graph.nodes import Graph, Node, Value
 from burnish.pipeline.passes.builder import Builder
 from burnish.pipeline.passes.definition import graph_pass, node_pass
 
+# An Identity that stays does so to give an output its name.
+_NEVER_MERGED = QUANTIZATION | {"Identity"}
+
 
 @graph_pass(early=True)
 def remove_dead_nodes(graph: Graph, build: Builder) -> None:
@@ -49,7 +52,7 @@ def merge_equal_nodes(node: Node, build: Builder) -> list[Value] | None:
         twin = graph.known.get((operator.meaning, *node.inputs[::-1]), node)
     if twin is node and graph.parent is not None:
         twin = _outer_twin(key, graph) or node
-    if twin is node or operator.kind in QUANTIZATION:
+    if twin is node or operator.kind in _NEVER_MERGED:
         return None
     if not twin.alive or twin.position > node.position or Counter(twin.inputs) != Counter(node.inputs):
         graph.known[key] = node

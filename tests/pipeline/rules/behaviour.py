@@ -42,13 +42,14 @@ def assert_alike(wanted, got):
 
 def compare(before, after, all_sizes):
     """Hold the result to the original wherever that runs, and return how often it did."""
-    original, result, runs = session(before), session(after), 0
+    original, result, runs = session(before), None, 0
     for sizes in all_sizes:
         feed = feed_for(before, sizes)
         try:
             wanted = original.run(None, feed)
         except Exception:
             continue
+        result = result or session(after)
         assert_alike(wanted, result.run(None, feed))
         runs += 1
     return runs
