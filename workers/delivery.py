@@ -13,6 +13,7 @@ from celery.worker import state
 from kombu.utils.scheduling import priority_cycle
 
 from burnish.workers import queues
+from burnish.workers.cores import stay_on_this_core
 from burnish.workers.ledger.connection import TIMEOUTS
 
 TASK = "burnish.job"
@@ -59,7 +60,7 @@ class Delivery:
         )
         # Kombu raises these for an entry that is no message at all, and Celery would end the worker.
         self._worker.consumer.connection_errors += (ValueError, KeyError, TypeError)
-        self._thread = Thread(target=self._worker.start, name="celery", daemon=True)
+        self._thread = Thread(target=self._run, name="celery", daemon=True)
 
     def start(self) -> None:
         state.should_stop = None
@@ -73,6 +74,10 @@ class Delivery:
     def has_ended(self, wait: float = 0) -> bool:
         self._thread.join(wait)
         return not self._thread.is_alive()
+
+    def _run(self) -> None:
+        stay_on_this_core()
+        self._worker.start()
 
 
 def _is_for_gpu(request: Any) -> bool:

@@ -2,6 +2,8 @@
 
 import shutil
 
+import psutil
+
 from tests.queued.fleet import is_gone
 from tests.queued.models import SAMPLES, assert_tiny_result, read_summary, write_models
 from tests.queued.servers import SECRET_KEY, until
@@ -38,12 +40,14 @@ def test_a_crashing_job_fails_after_three_attempts_and_hurts_no_other(fleet):
 
 def test_a_job_past_its_time_limit_is_killed_and_named(fleet):
     write_models(fleet.models, "hold.onnx")
-    worker = fleet.worker("--time-limit", "0.3", ready=False)
+    worker = fleet.worker("--time-limit", "0.01")
+    [first_engine] = worker.engines()
     batch = fleet.submit()
     [failure] = until(lambda: [event for event in worker.events("job failed") if "result" in event])
-    assert "3 attempts" in failure["cause"] and "time limit of 0.3 s" in failure["cause"]
-    assert batch.status().failed == 1
-    assert all(map(is_gone, fleet.held("hold.onnx")))
+    assert "3 attempts" in failure["cause"] and "time limit of 0.01 s" in failure["cause"]
+    ended = batch.wait(90)
+    assert (ended.failed, ended.summary_error) == (1, None)
+    assert is_gone(first_engine.pid)
 
 
 def test_a_job_past_its_memory_limit_is_killed_and_named(fleet):
@@ -55,12 +59,15 @@ def test_a_job_past_its_memory_limit_is_killed_and_named(fleet):
 
 
 def test_an_engine_that_dies_while_idle_costs_no_attempt(fleet):
-    [engine] = fleet.worker().engines()
+    worker = fleet.worker()
+    [engine] = worker.engines()
     engine.kill()
     until(lambda: is_gone(engine.pid))
     batch = fleet.submit(write_models(fleet.models, "a.onnx"))
     assert batch.wait(90).succeeded
     assert read_summary(fleet.out, batch.id)["jobs"]["a.onnx"]["attempts"] == 1
+    # The thread that started its successor keeps to one core, and must not pass that on.
+    assert worker.engines()[0].cpu_affinity() == psutil.Process().cpu_affinity()
 
 
 def test_a_worker_whose_engines_cannot_start_does_not_join(fleet):

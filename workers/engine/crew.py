@@ -1,7 +1,6 @@
 """A host's engines: one for each GPU, the others on the CPU."""
 
 import logging
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from threading import Condition
@@ -54,10 +53,6 @@ class Crew:
     def close(self) -> None:
         for engine in self.engines:
             engine.close()
-
-
-def default_concurrency() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @contextmanager

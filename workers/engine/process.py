@@ -13,14 +13,16 @@ from multiprocessing import Pipe
 from pathlib import Path
 from threading import Event, Lock
 
+from burnish.workers.cores import allow_all_cores
 from burnish.workers.engine.gpus import Gpu
-from burnish.workers.engine.protocol import MAY_STORE, READY, Order, Reply
+from burnish.workers.engine.protocol import MAY_STORE, READY, Convert, Order, Reply
 from burnish.workers.errors import EngineError
 from burnish.workers.redaction import redact
 from burnish.workers.storage.local import LocalPlace
 
 _MILLISECONDS_BETWEEN_LOOKS = 100
 _SECONDS_TO_START = 300
+_SECONDS_FOR_CHORES = 3600
 _LOG_LINES = 8
 _LOG_BYTES = 8192
 _LONGEST_CAUSE = 2000
@@ -56,6 +58,8 @@ class Engine:
 
     def run(self, order: Order, limits: Limits, stop: Event, may_store: Callable[[], bool]) -> Reply:
         """Carry out an order. The engine is killed when `stop` is set or `may_store` says no."""
+        if not isinstance(order.task, Convert):
+            limits = Limits(_SECONDS_FOR_CHORES)  # Limits that suit a model may not suit a large summary.
         if self._process.poll() is not None:
             self._restart()  # It died while idle, which is not this job's doing.
         try:
@@ -78,7 +82,6 @@ class Engine:
     def _converse(self, order: Order, limits: Limits, stop: Event, may_store: Callable[[], bool]) -> Reply:
         if not self._ready:
             self._ready = self._receive(stop, Limits(_SECONDS_TO_START)) == READY
-        os.truncate(self._log, 0)
         self._send(order.model_dump_json().encode())
         started = time.monotonic()
         while (message := self._receive(stop, limits, started)) == MAY_STORE:
@@ -155,6 +158,7 @@ class Engine:
         }
         environment.pop("BURNISH_REDIS_URL", None)
         with far_end, self._log.open("ab") as log:
+            log.truncate(0)
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-u", "-m", __package__, str(far_end.fileno()), self._scratch],
                 stdin=subprocess.DEVNULL,
@@ -164,6 +168,7 @@ class Engine:
                 env=environment,
                 start_new_session=True,  # Ctrl-C is for the worker to act on.
             )
+        allow_all_cores(self._process.pid)
 
     def _kill(self) -> None:
         if self._process.returncode is None:

@@ -1,6 +1,8 @@
 """The engine's loop: carry out each order, and sort what goes wrong by whether another attempt may help."""
 
 import errno
+import os
+import sys
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
@@ -32,6 +34,7 @@ def serve(worker: Connection, scratch: Path) -> None:
         worker.send_bytes(READY)
         while True:
             order = Order.model_validate_json(worker.recv_bytes())
+            os.ftruncate(sys.stderr.fileno(), 0)  # A crash is told with the log lines of its own job.
             reply = _answer(order, scratch, await_permission)
             if cuda_faulted():
                 reply = reply.model_copy(update={"cuda_faulted": True})

@@ -49,7 +49,7 @@ def run(
     as_json: JsonFlag = False,
 ) -> None:
     """Optimize many models on this machine."""
-    from burnish.workers.engine.crew import default_concurrency
+    from burnish.workers.cores import usable_cores
     from burnish.workers.plan import make_plan
     from burnish.workers.standalone.running import find_server, run_batch
 
@@ -63,7 +63,7 @@ def run(
         with batch_display.progress_bar("Working", len(plan.sources)) as show:
             ending = run_batch(
                 plan,
-                concurrency or default_concurrency(),
+                concurrency or usable_cores(),
                 device,
                 {"time_limit": time_limit, "memory_limit": memory_limit},
                 lambda status: show(batch_display.ended_jobs(status), status.total),

@@ -39,15 +39,13 @@ def worker(
     redis_url: RedisFlag = None,
 ) -> None:
     """Join the fleet, and work until SIGTERM."""
-    from burnish.workers.engine.crew import default_concurrency
+    from burnish.workers.cores import usable_cores
     from burnish.workers.service import serve
     from burnish.workers.settings import load_settings
 
     settings = load_settings(redis_url=redis_url, time_limit=time_limit, memory_limit=memory_limit)
     metrics_address = (metrics_host, metrics_port) if metrics_port else None
-    serve(
-        settings, concurrency or default_concurrency(), device, local_roots or (), metrics_address, log_format
-    )
+    serve(settings, concurrency or usable_cores(), device, local_roots or (), metrics_address, log_format)
 
 
 def doctor(
