@@ -150,12 +150,7 @@ class Engine:
         self._pipe, far_end = Pipe()
         self._poller = select.poll()
         self._poller.register(self._pipe, select.POLLIN)
-        environment = {
-            # Idle BLAS threads spin while NumPy loads, and engines fill the cores by themselves.
-            "OPENBLAS_NUM_THREADS": "1",
-            **os.environ,
-            "CUDA_VISIBLE_DEVICES": self.gpu.visible_as if self.gpu else "",
-        }
+        environment = os.environ | {"CUDA_VISIBLE_DEVICES": self.gpu.visible_as if self.gpu else ""}
         environment.pop("BURNISH_REDIS_URL", None)
         with far_end, self._log.open("ab") as log:
             log.truncate(0)

@@ -1,6 +1,5 @@
 """The commands that make and follow batches: `run`, `submit`, `status`, `wait`, `cancel` and `retry`."""
 
-import gc
 import signal
 import time
 from collections.abc import Sequence
@@ -71,7 +70,6 @@ def run(
     except KeyboardInterrupt:
         terminal.note("Interrupted. The finished results are stored; run the same command to resume.")
         raise
-    gc.freeze()  # Spares the exit a collection of all that Celery has loaded.
     batch_display.show_ending(*ending, as_json)
 
 

@@ -84,4 +84,9 @@ app.command()(inspecting.passes)
 def main() -> None:
     # Imports make many objects and no garbage; at the usual 700, collecting takes a tenth of their time.
     gc.set_threshold(20_000)
-    app(prog_name="burnish")
+    # Idle BLAS threads spin while NumPy loads, and engines fill the cores by themselves.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    try:
+        app(prog_name="burnish")
+    finally:
+        gc.freeze()  # Spares the exit a collection of all that was imported.
