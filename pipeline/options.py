@@ -14,6 +14,8 @@ Device = Literal["auto", "cpu", "cuda"]
 Size = Annotated[int, Field(ge=0, lt=2**63)]
 Tolerance = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
+_LISTS = ("outputs", "skip", "only", "enable")
+
 
 class Options(BaseModel):
     """How to convert a model. The descriptions are the commands' help texts."""
@@ -52,10 +54,11 @@ class Options(BaseModel):
 
 def checked_options(given: dict[str, Any]) -> Options:
     """The options that a Python caller gave as keyword arguments."""
-    for name in given.keys() - Options.model_fields.keys():
+    if name := min(given.keys() - Options.model_fields.keys(), default=None):
         raise OptionError(f"there is no option {name!r}{suggestion(name, Options.model_fields)}")
     if isinstance(given.get("verify_inputs"), os.PathLike):
         given = given | {"verify_inputs": os.fspath(given["verify_inputs"])}
+    given = given | {name: (given[name],) for name in _LISTS if isinstance(given.get(name), str)}
     try:
         options = Options(**given)
     except ValidationError as error:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -107,26 +108,14 @@ class GraphBuilder:
             for key, given in attributes.items()
             if given is not None
         }
-        within = {
-            name
-            for each in converted.values()
-            if isinstance(each, ReadyMadeSubgraph)
-            for name in each.own_names
-        }
+        ready_made = [each for each in converted.values() if isinstance(each, ReadyMadeSubgraph)]
+        within = {own for subgraph in ready_made for own in subgraph.own_names}
         name = self._node_names.choose(name, op_type)
-        wanted = (
-            [None] * outputs
-            if isinstance(outputs, int)
-            else [outputs]
-            if isinstance(outputs, str)
-            else outputs
-        )
-        names = [self._value_names.choose(each, op_type.lower()) for each in wanted]
-        for index, each in enumerate(names):
-            if each in within or each in names[:index]:
-                raise ValueError(f"there already is a value named {each!r}")
-        for each in sorted(within & self._value_names.parts.keys()):
-            raise ValueError(f"there already is a value named {each!r}")
+        names = [self._value_names.choose(each, op_type.lower()) for each in _output_names(outputs)]
+        clashes = {each for each in within if each in names or each in self._value_names.parts}
+        clashes.update(each for each, count in Counter(names).items() if count > 1)
+        if clashes:
+            raise ValueError(f"there already is a value named {min(clashes)!r}")
 
         self._opsets.setdefault(domain, 1)
         self._value_names.reserved |= within
@@ -251,6 +240,12 @@ class GraphBuilder:
             return helper.make_attribute(name, given, attr_type=attribute_type)
         except TypeError as error:
             raise ValueError(f"the attribute {name!r} cannot be {given!r}: {error}") from error
+
+
+def _output_names(outputs: int | str | Sequence[str]) -> Sequence[str | None]:
+    if isinstance(outputs, int):
+        return [None] * outputs
+    return [outputs] if isinstance(outputs, str) else outputs
 
 
 def _array(elements: npt.ArrayLike, dtype: npt.DTypeLike | None) -> npt.NDArray[Any]:

@@ -34,12 +34,12 @@ class Staged:
     side_files: tuple[str, ...]
 
 
-def side_file_name(digest: str) -> str:
+def _side_file_name(digest: str) -> str:
     """Named by content, a side file can never replace one that another model still needs."""
     return f"{digest[:32]}.data"
 
 
-def write_pieces(path: Path, pieces: list[Piece], digest_also: Iterable[Path] = ()) -> str:
+def _write_pieces(path: Path, pieces: list[Piece], digest_also: Iterable[Path] = ()) -> str:
     """Write a file, and return the digest of its bytes followed by those of `digest_also`."""
     with path.open("wb", buffering=MIB) as file:
         if size_of(pieces) < WORTH_A_THREAD_BYTES:
@@ -58,7 +58,7 @@ def stage_pieces(folder: Path, pieces: list[Piece], side_files: Iterable[str] = 
         raise ConversionError("the result is past the limit of 2 GiB even with its weights in a side file")
     locations = tuple(sorted(side_files))
     path, beside = folder / STAGED_NAME, [folder / location for location in locations]
-    digest = write_pieces(path, pieces, beside)
+    digest = _write_pieces(path, pieces, beside)
     return Staged(path, digest, sum(file.stat().st_size for file in (path, *beside)), locations)
 
 
@@ -83,7 +83,7 @@ def _write_side_file(folder: Path, tensors: Iterable[Tensor]) -> Placements:
     if not offsets:
         return {}
     unnamed = folder / "weights"
-    location = unnamed.replace(folder / side_file_name(write_pieces(unnamed, pieces))).name
+    location = unnamed.replace(folder / _side_file_name(_write_pieces(unnamed, pieces))).name
     return {
         tensor: [("location", location), ("offset", str(offset)), ("length", str(tensor.nbytes))]
         for tensor, offset in offsets.items()
@@ -92,7 +92,7 @@ def _write_side_file(folder: Path, tensors: Iterable[Tensor]) -> Placements:
 
 def copy_side_file(source: Path, folder: Path) -> str:
     with source.open("rb") as file:
-        name = side_file_name(hashlib.file_digest(file, "sha256").hexdigest())
+        name = _side_file_name(hashlib.file_digest(file, "sha256").hexdigest())
     shutil.copyfile(source, folder / name)
     return name
 
@@ -121,8 +121,9 @@ def _temporary_folder(parent: Path, tries: int = 5) -> tempfile.TemporaryDirecto
     try:
         parent.mkdir(parents=True, exist_ok=True)
         return tempfile.TemporaryDirectory(prefix=".burnish-", dir=parent)
-    except FileNotFoundError:
-        if tries == 1:
+    except OSError as error:
+        if tries == 1 or not isinstance(error, FileNotFoundError):
+            error.filename = str(parent)  # The temporary name would mean nothing to the user.
             raise
     # Another job made the same folder, failed, and has just removed it.
     return _temporary_folder(parent, tries - 1)

@@ -32,10 +32,10 @@ def read_tensor(data: memoryview, span: Span, side_files: SideFiles) -> Tensor:
             # Packed float_data is laid out as raw_data is.
             if taken[0][0] == tags.TENSOR_RAW_DATA or header.data_type == FLOAT:
                 return _checked(header, data[slice(*taken[0][1])], side_files)
-    return tensor_from_proto(parse(TensorProto, data[start:end]), side_files)
+    return _tensor_from_proto(parse(TensorProto, data[start:end]), side_files)
 
 
-def tensor_from_proto(header: TensorProto, side_files: SideFiles) -> Tensor:
+def _tensor_from_proto(header: TensorProto, side_files: SideFiles) -> Tensor:
     """Takes the proto over."""
     payload = header.raw_data or None
     header.ClearField("raw_data")
@@ -75,10 +75,10 @@ def _checked(header: TensorProto, stored: bytes | memoryview | None, side_files:
 def constant_attribute(attribute: AttributeProto, side_files: SideFiles) -> Tensor | None:
     """The tensor that a Constant node's one attribute stands for; None for a sparse one."""
     if attribute.name == "value":
-        return tensor_from_proto(parse(TensorProto, attribute.t.SerializeToString()), side_files)
+        return _tensor_from_proto(parse(TensorProto, attribute.t.SerializeToString()), side_files)
     if attribute.name in ("value_string", "value_strings"):
         strings = np.array(helper.get_attribute_value(attribute), object)
-        return tensor_from_proto(numpy_helper.from_array(strings), side_files)
+        return _tensor_from_proto(numpy_helper.from_array(strings), side_files)
     if attribute.name == "sparse_value":
         return None
     dtype = np.float32 if attribute.name.startswith("value_float") else np.int64

@@ -12,7 +12,7 @@ from burnish.pipeline.graph.types import ABSENT, FLOAT, tensor_type
 
 # The schemas allow float16 here, but these are settings, and runtimes want them in float32.
 _SETTINGS = {("Resize", "roi"), ("Dropout", "ratio")}
-TYPED_BY_ATTRIBUTE = frozenset({"Cast", "ConstantOfShape"})
+_TYPED_BY_ATTRIBUTE = frozenset({"Cast", "ConstantOfShape"})
 
 
 class Slots(NamedTuple):
@@ -56,7 +56,7 @@ def half_slots(node: Node) -> Slots | None:
         for value in values:
             if not value.type.elem_type:
                 value.type = tensor_type(FLOAT, value.shape)
-        if takes_half and (reads or node.kind in TYPED_BY_ATTRIBUTE):
+        if takes_half and (reads or node.kind in _TYPED_BY_ATTRIBUTE):
             inputs += reads
             outputs += writes
         elif 0 in writes or (writes and takes_half):

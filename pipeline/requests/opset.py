@@ -36,7 +36,7 @@ def convert_opset(model: Model, target: int) -> None:
         drop_dead_nodes(model)
         if any(opset_of(function.header) not in (None, target) for function in model.functions):
             inline_functions(model)
-            for function in model.functions:
+            if function := next(iter(model.functions), None):
                 raise ConversionError(
                     f"the function {function.header.name!r} cannot be converted to opset {target}"
                 )

@@ -14,9 +14,10 @@ def pin_sizes(graph: Graph, shapes: Mapping[str, tuple[int, ...]], dims: Mapping
     """A named size that one input pins is pinned wherever the interface has that name."""
     declared = {port.name: port for port in graph.header.input}
     names = dict.fromkeys(filter(None, (size_name(dim) for port in declared.values() for dim in _dims(port))))
-    for name in dims.keys() - names.keys():
-        known = f"; the inputs have {', '.join(map(repr, names))}" if names else ""
-        raise ConversionError(f"no input has a size named {name!r}{suggestion(name, names) or known}")
+    for name in dims:
+        if name not in names:
+            known = f"; the inputs have {', '.join(map(repr, names))}" if names else ""
+            raise ConversionError(f"no input has a size named {name!r}{suggestion(name, names) or known}")
     pins = dict(dims)
     for name, shape in shapes.items():
         if name not in declared:

@@ -6,14 +6,14 @@ import onnx
 
 
 def all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
-    yield from nested_nodes(model.graph.node)
+    yield from _nested_nodes(model.graph.node)
     for function in model.functions:
-        yield from nested_nodes(function.node)
+        yield from _nested_nodes(function.node)
 
 
-def nested_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+def _nested_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
     for node in nodes:
         yield node
         for attribute in node.attribute:
             if attribute.type == onnx.AttributeProto.GRAPH:
-                yield from nested_nodes(attribute.g.node)
+                yield from _nested_nodes(attribute.g.node)

@@ -13,8 +13,8 @@ from burnish.pipeline.verify.sizes import Layout, Sizes
 from burnish.pipeline.verify.trial import Trial
 from burnish.pipeline.verify.values import CannotGenerateError, Style, generate
 
-MOST_LAYOUTS = 100
-SEARCH_SECONDS = 120.0
+_MOST_LAYOUTS = 100
+_SEARCH_SECONDS = 120.0
 _RANKS = (2, 1, 4, 3, 0)
 _MOST_BLANKS = 4
 # Far from what it was trained on, a model can blow rounding errors up until no comparison holds.
@@ -31,7 +31,7 @@ class Search:
         self._seeded = seeded
         ranks = _RANKS if any(port.dims is None for port in ports) else _RANKS[:1]
         self._sizes = [Sizes(ports, options, rank) for rank in ranks]
-        self._deadline = time.monotonic() + SEARCH_SECONDS
+        self._deadline = time.monotonic() + _SEARCH_SECONDS
         self.obstacle: str | None = None
         """Why the first attempt, which is the likeliest, came to nothing."""
 
@@ -64,7 +64,7 @@ class Search:
                 if plan and (layout := sizes.layout(plan, setting)) not in seen:
                     seen.append(layout)
                     yield layout
-                if len(seen) == MOST_LAYOUTS:
+                if len(seen) == _MOST_LAYOUTS:
                     return
 
     def _find(self, setting: int, layouts: Callable[[], Iterable[Layout]]) -> tuple[Trial, Layout] | None:

@@ -16,7 +16,7 @@ from burnish.pipeline.verify.ports import Port, tensor_type
 from burnish.pipeline.verify.runtime import Values
 from burnish.pipeline.verify.sizes import pinned_sizes
 
-MOST_BYTES = 4 * 2**30
+_MOST_BYTES = 4 * 2**30
 _UNREADABLE = (OSError, EOFError, MemoryError, RuntimeError, ValueError, zipfile.BadZipFile, zlib.error)
 
 
@@ -42,8 +42,8 @@ def _read(path: Path) -> dict[str, NDArray[Any]]:
     try:
         with zipfile.ZipFile(path) as archive:
             members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
-            if sum(member.file_size for member in members) > MOST_BYTES:
-                raise _UnfitError(f"holds more than the limit of {MOST_BYTES // 2**30} GiB")
+            if sum(member.file_size for member in members) > _MOST_BYTES:
+                raise _UnfitError(f"holds more than the limit of {_MOST_BYTES // 2**30} GiB")
             return {member.filename.removesuffix(".npy"): _array(archive, member) for member in members}
     except _UNREADABLE as error:
         cause = error.strerror if isinstance(error, OSError) and error.strerror else error

@@ -13,7 +13,7 @@ from burnish.pipeline.verify.ports import Port
 from burnish.pipeline.verify.runtime import Values
 from burnish.pipeline.verify.sizes import Layout
 
-MOST_ELEMENTS = 2**27
+_MOST_ELEMENTS = 2**27
 _WORDS = ("the", "a", "model", "Graph", "is good", "not very fast", "1", "42")
 _SAMPLE_RATE = 16000
 _MASK = r"mask"
@@ -42,9 +42,9 @@ class CannotGenerateError(Exception):
 
 def generate(ports: list[Port], layout: Layout, style: Style, setting: int) -> Values:
     elements = sum(math.prod(shape) for shape in layout.shapes.values())
-    if elements > MOST_ELEMENTS:
+    if elements > _MOST_ELEMENTS:
         raise CannotGenerateError(
-            f"they would have {elements:,} elements, and the limit is {MOST_ELEMENTS:,}"
+            f"they would have {elements:,} elements, and the limit is {_MOST_ELEMENTS:,}"
         )
     random = np.random.default_rng([setting, style.value])
     return {port.name: _Maker(port, layout, style, setting, random).value(port.type) for port in ports}

@@ -211,7 +211,7 @@ def install(tmp_path, monkeypatch):
 def test_an_installed_pass_runs_and_can_be_skipped(install, entry_point):
     install(entry_point)
     assert burnish.optimize(two_layers()).report.rewrites["relu_to_max"] == 1
-    assert "Max" not in operators(burnish.optimize(two_layers(), skip=["relu_to_max"]).model)
+    assert "Max" not in operators(burnish.optimize(two_layers(), skip="relu_to_max").model)
 
 
 @pytest.mark.parametrize(
