@@ -33,7 +33,7 @@ VICTIMS = ["engine", "worker", "redis", "engine", "worker", "redis", "engine", "
 POISON = {
     "segfault.onnx": "SIGSEGV",
     "hold.onnx": "time limit",
-    "truncated.onnx": "truncated.onnx",
+    "truncated.onnx": "truncated or corrupt",
 }
 """How each poisonous job is named, and what its cause must say. See tests/queued/faults."""
 

@@ -102,6 +102,7 @@ class Status(Record):
     """Where a batch stands. `queued`, `running`, `done`, `failed` and `cancelled` add up to `total`."""
 
     batch: str
+    kind: Kind
     state: Literal["submitting", "running", "summarizing", "ended"]
     destination: str
     created: datetime

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from pydantic import ByteSize, Field, SecretStr, ValidationError
+from pydantic import ByteSize, Field, SecretStr, ValidationError, field_validator
+from pydantic_core import PydanticCustomError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from burnish.pipeline.errors import OptionError
@@ -19,7 +20,14 @@ class Settings(BaseSettings):
     gpu_min_bytes: ByteSize = ByteSize(8 * 2**20)
     """Sort jobs of this size or more go to the GPU queue."""
     time_limit: float = Field(default=6 * 3600, gt=0)
-    memory_limit: ByteSize | None = Field(default=None, gt=0)
+    memory_limit: ByteSize | None = None
+
+    @field_validator("memory_limit")
+    @classmethod
+    def _has_a_unit(cls, limit: ByteSize | None) -> ByteSize | None:
+        if limit is not None and limit < 2**20:
+            raise PydanticCustomError("too_small", "no job fits in so few bytes; give a unit, as in 8GiB")
+        return limit
 
     @property
     def beat_seconds(self) -> float:

@@ -1,5 +1,26 @@
-"""`python -m burnish`."""
+"""The process of the `burnish` command, also started as `python -m burnish`."""
 
-from burnish.cli.main import main
+import gc
+import os
+import sys
 
-main()
+INTERRUPTED = 130
+
+
+def main() -> None:
+    # Imports make many objects and no garbage; at the usual 700, collecting takes a tenth of their time.
+    gc.set_threshold(20_000)
+    # Idle BLAS threads spin while NumPy loads, and engines fill the cores by themselves.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    try:
+        from burnish.cli.main import app
+
+        app(prog_name="burnish")
+    except KeyboardInterrupt:
+        sys.exit(INTERRUPTED)  # It came before Typer was there to do this.
+    finally:
+        gc.freeze()  # Spares the exit a collection of all that was imported.
+
+
+if __name__ == "__main__":
+    main()

@@ -44,6 +44,12 @@ def test_ctrl_c_ends_with_130(tmp_path):
     assert list(tmp_path.iterdir()) == [inputs]
 
 
+def test_ctrl_c_during_the_imports_ends_with_130(tmp_path):
+    (tmp_path / "typer.py").write_text("raise KeyboardInterrupt")
+    ended = subprocess.run(BURNISH, env=os.environ | {"PYTHONPATH": str(tmp_path)}, capture_output=True)
+    assert (ended.returncode, ended.stderr) == (130, b"")
+
+
 def test_a_closed_pipe_is_no_error_to_report():
     reader, writer = os.pipe()
     os.close(reader)

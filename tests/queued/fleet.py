@@ -14,7 +14,7 @@ from burnish.workers.lifetime import die_with_parent
 from burnish.workers.producer import submit
 from tests.queued.servers import isolated_environment, until
 
-BURNISH = [sys.executable, "-c", "from burnish.cli.main import main; main()"]
+BURNISH = [sys.executable, "-m", "burnish"]
 FAULTS = Path(__file__).parent / "faults"
 
 

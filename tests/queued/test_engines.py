@@ -25,7 +25,7 @@ def test_a_crashing_job_fails_after_three_attempts_and_hurts_no_other(fleet):
     assert "SIGSEGV" in jobs["segfault.onnx"]["cause"]
     assert "about to fall over, holding ***" in jobs["segfault.onnx"]["cause"]
     assert SECRET_KEY not in worker.log.read_text()
-    assert "cycle" in jobs["with-cycle.onnx"]["cause"].replace("with-cycle", "")
+    assert jobs["with-cycle.onnx"]["cause"].startswith("the graph has a cycle")
     assert not (fleet.out / "segfault.onnx").exists()
 
     # Once the causes are mended, `retry` runs those two and no others.

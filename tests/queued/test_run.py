@@ -59,6 +59,12 @@ def test_ctrl_c_leaves_nothing_behind_and_the_same_command_resumes(machine, mode
     assert_tiny_result(machine.out / "in/midway.onnx")
 
 
+def test_a_sort_is_not_called_unverified(machine, mode):
+    write_models(machine.models, "a.onnx")
+    told = machine.command("run", "in", "--out", "out", "--sort-only").stdout
+    assert " sorted" in told and "verified" not in told.partition("Report:")[0]
+
+
 def test_a_killed_run_takes_its_processes_along_and_the_next_removes_its_files(machine, redis_program):
     write_models(machine.models, "hold.onnx")
     machine.environment["PATH"] = str(Path(redis_program).parent)
@@ -88,8 +94,7 @@ def test_run_ends_when_its_redis_is_killed(machine, redis_program):
 def test_run_refuses_to_overwrite_its_sources_or_to_take_a_wrong_limit(machine):
     write_models(machine.models, "a.onnx")
     assert "would overwrite" in machine.command("run", "in", "--out", "in", status=1).stderr
-    assert (
-        "--memory-limit"
-        in machine.command("run", "in", "--out", "out", "--memory-limit", "lots", status=2).stderr
-    )
+    for limit in ("lots", "8"):
+        refusal = machine.command("run", "in", "--out", "out", "--memory-limit", limit, status=2)
+        assert "--memory-limit" in refusal.stderr
     assert [path.name for path in machine.models.iterdir()] == ["a.onnx"]

@@ -208,6 +208,23 @@ def test_a_missing_bucket_a_wrong_key_and_a_dead_endpoint_are_named(fleet, s3):
     assert fleet.redis.client.dbsize() == 0
 
 
+@pytest.mark.parametrize(
+    ("changed", "advice"),
+    [
+        ({"AWS_ENDPOINT_URL": "127.0.0.1:1"}, "AWS_ENDPOINT_URL must be like"),
+        ({"AWS_ACCESS_KEY_ID": ACCESS_KEY + "\r"}, "AWS_ACCESS_KEY_ID holds a line break"),
+        ({"AWS_ACCESS_KEY_ID": None, "AWS_SECRET_ACCESS_KEY": None}, "found no credentials"),
+    ],
+)
+def test_a_wrong_store_variable_is_named(machine, s3, changed, advice):
+    variables = s3.environment | {"AWS_METADATA_ENDPOINT": f"http://127.0.0.1:{free_port()}"} | changed
+    variables = {name: value for name, value in variables.items() if value}
+    machine.environment = {n: v for n, v in machine.environment.items() if not n.startswith("AWS_")}
+    assert (
+        advice in machine.command("run", "s3://models", "--out", "out", status=1, variables=variables).stderr
+    )
+
+
 def test_credentials_in_a_url_are_refused_unseen():
     with pytest.raises(StoreError, match="only a bucket and a key") as refusal:
         locate("s3://key:sec/ret@models/out")

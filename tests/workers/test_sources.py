@@ -112,7 +112,9 @@ def test_a_name_that_is_not_text_is_refused(tmp_path):
         names("models")
 
 
-@pytest.mark.parametrize("reference", ["", "ftp://127.0.0.1/a.onnx", "s3:///a.onnx"])
+@pytest.mark.parametrize(
+    "reference", ["", "ftp://127.0.0.1/a.onnx", "s3:///a.onnx", "s3:/bucket/a", "s3://a b/c"]
+)
 def test_what_is_no_place(reference):
     with pytest.raises(StoreError):
         locate(reference)

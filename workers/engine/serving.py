@@ -55,7 +55,9 @@ def _answer(order: Order, scratch: Path, await_permission: Callable[[], None]) -
     except StoreOutageError as error:
         return Reply(verdict="outage", cause=_text(error))
     except (BurnishError, DeviceError) as error:
-        return Reply(verdict="refused", cause=_text(error))
+        # A cause is shown beside its job's name, and without the name equal causes can be grouped.
+        name = order.task.job.name.rpartition("/")[2] if isinstance(order.task, Convert) else ""
+        return Reply(verdict="refused", cause=_text(error).removeprefix(f"{name}: "))
     except OSError as error:
         path = error.filename2 or error.filename
         cause = _text(f"{path}: {error.strerror}" if path else error)

@@ -111,4 +111,5 @@ def _key(batch_id: str, part: str) -> str:
 
 def _status(fields: dict[str, Any]) -> Status:
     record = json.loads(fields["record"])
-    return Status(batch=record["id"], destination=record["destination"], created=record["created"], **fields)
+    about = {name: record[name] for name in ("kind", "destination", "created")}
+    return Status(batch=record["id"], **about, **fields)

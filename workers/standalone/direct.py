@@ -5,7 +5,6 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from itertools import count
 from threading import Event
-from typing import Any
 
 from burnish.workers import queues
 from burnish.workers.engine.crew import Crew
@@ -49,7 +48,7 @@ def run_directly(
         return index, outcome.entry(job.name, job.source, attempts)
 
     total = len(plan.sources)
-    about: dict[str, Any] = {"batch": batch.id, "destination": batch.destination, "created": batch.created}
+    about = {"batch": batch.id, **batch.model_dump(include={"kind", "destination", "created"})}
     counts: Counter[str] = Counter(total=total, queued=total)
     entries: dict[int, Entry] = {}
     pool = ThreadPoolExecutor(len(crew.engines))

@@ -10,6 +10,8 @@ from burnish.workers.redaction import redact
 from burnish.workers.storage.local import LocalPlace
 from burnish.workers.storage.place import Place
 
+_SCHEMES = ("s3", "gs", "az")
+_BUCKET = re.compile(r"[\w.*?\[\]-]+", re.ASCII)
 _URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+]*)://([^/]*)(.*)", re.DOTALL)
 
 
@@ -20,6 +22,9 @@ def locate(reference: str | os.PathLike[str]) -> Place:
     if url is None:
         if not text:
             raise StoreError("a source or the destination is empty")
+        if text.startswith(tuple(f"{scheme}:/" for scheme in _SCHEMES)):
+            # pathlib makes this of a URL, too.
+            raise StoreError(f"{text.partition(':')[0]}:/ lacks a slash; a URL is like s3://bucket/key")
         return LocalPlace(Path(os.path.expanduser(text)).absolute())  # noqa: PTH111  Path's raises on "~x".
     scheme, bucket, key = url[1].lower(), url[2], url[3]
     if scheme == "file" and bucket in ("", "localhost"):
@@ -29,8 +34,10 @@ def locate(reference: str | os.PathLike[str]) -> Place:
             f"a {scheme}:// URL must name only a bucket and a key; "
             "credentials and the endpoint come from the store's variables, such as AWS_ENDPOINT_URL"
         )
-    if scheme not in ("s3", "gs", "az") or not bucket:
-        raise StoreError(f"{redact(text)}: expected a local path or s3://, gs:// or az:// with a bucket")
+    if scheme not in _SCHEMES or not _BUCKET.fullmatch(bucket):
+        raise StoreError(
+            f"{redact(text)}: expected a local path or s3://, gs:// or az:// with a bucket's name"
+        )
 
     from burnish.workers.storage.remote import RemotePlace
 

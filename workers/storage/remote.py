@@ -24,6 +24,10 @@ if TYPE_CHECKING:
     from obstore.store import ClientConfig, ObjectStore, RetryConfig
 
 _ENDPOINT_VARIABLES = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT", "AZURE_STORAGE_ENDPOINT")
+_HEADER_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SESSION_TOKEN", "AWS_REGION", "AWS_DEFAULT_REGION")
+_ENDPOINT = re.compile(r"https?://[^\s/]\S*")
+_ASKING_THE_HOST = re.compile(r"/latest/api/token|/computeMetadata/|/identity/oauth2/token")
+"""Without credentials, obstore asks the cloud for the host's own."""
 _STATUS = re.compile(r"status code: (\d{3})")
 _XML_MESSAGE = re.compile(r"<Code>(.*?)</Code>.*?<Message>(.*?)</Message>", re.DOTALL)
 _REFUSALS = (exceptions.PermissionDeniedError, exceptions.UnauthenticatedError)
@@ -31,6 +35,7 @@ _REFUSALS = (exceptions.PermissionDeniedError, exceptions.UnauthenticatedError)
 
 @cache
 def _open(bucket: str) -> "ObjectStore":
+    _check_variables()
     # A large model may take hours as long as bytes keep coming. Long outages are the ledger's to retry.
     client: ClientConfig = {"timeout": "24h", "read_timeout": "20s", "connect_timeout": "3s"}
     retries: RetryConfig = {"max_retries": 3, "retry_timeout": timedelta(seconds=10)}
@@ -40,6 +45,16 @@ def _open(bucket: str) -> "ObjectStore":
         return from_url(bucket, client_options=client, retry_config=retries)
     except (exceptions.BaseError, ValueError) as error:
         raise StoreError(f"{bucket}: {_cause(error)}") from None
+
+
+def _check_variables() -> None:
+    """obstore panics on what it cannot put into a request."""
+    for name in _ENDPOINT_VARIABLES:
+        if name in os.environ and not _ENDPOINT.fullmatch(os.environ[name]):
+            raise StoreError(f"{name} must be like https://HOST or http://HOST:PORT")
+    for name in _HEADER_VARIABLES:
+        if not os.environ.get(name, "").isprintable():
+            raise StoreError(f"{name} holds a line break, as when it is read from a file saved on Windows")
 
 
 @dataclass(frozen=True)
@@ -117,6 +132,11 @@ class RemotePlace(Place):
     def _translate(self, error: Exception) -> Exception:
         if re.search("NoSuchBucket|ContainerNotFound", str(error)):
             return StoreError(f"the bucket {self.bucket} does not exist")
+        if _ASKING_THE_HOST.search(str(error)):
+            return StoreOutageError(
+                f"found no credentials for {self.bucket}: set the store's variables, such as "
+                "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY (profiles in ~/.aws are not read)"
+            )
         if isinstance(error, FileNotFoundError | exceptions.NotFoundError):
             return FileNotFoundError(errno.ENOENT, "No such object", str(self))
         status = int(found[1]) if (found := _STATUS.search(str(error))) else None

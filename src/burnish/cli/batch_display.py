@@ -6,12 +6,12 @@ from contextlib import contextmanager
 import typer
 
 from burnish.cli import terminal
-from burnish.workers.records import BATCHES_FOLDER, PAGE_FILE, Status
+from burnish.workers.records import BATCHES_FOLDER, PAGE_FILE, Kind, Status
 from burnish.workers.summary import Entry, Totals
 
 _MOST_ROWS = 200
 _MOST_CAUSES = 50
-_FIGURES = ("Nodes before", "Nodes after", "Size before", "Size after")
+_FIGURES = ("Nodes", "after", "Size", "after")
 
 
 @contextmanager
@@ -47,11 +47,10 @@ def show_ending(status: Status, entries: Sequence[Entry], as_json: bool) -> None
     if as_json:
         terminal.print_json(status)
     else:
-        _show_table(entries)
+        _show_table(entries, status.kind)
     failures = [entry for entry in entries if entry.state == "failed"]
     for entry in failures[:_MOST_CAUSES]:
-        name, cause = terminal.printable(entry.name), entry.cause or ""
-        terminal.error(cause if cause.startswith(f"{name}: ") else f"{name}: {cause}")
+        terminal.error(f"{terminal.printable(entry.name)}: {entry.cause}")
     if len(failures) > _MOST_CAUSES:
         terminal.error(f"{len(failures) - _MOST_CAUSES:,} more failures are in the report")
     _warn_of_gaps(status)
@@ -67,7 +66,8 @@ def counts(status: Status) -> str:
     def listed(**numbers: int) -> list[str]:
         return [f"{number:,} {name.replace('_', ' ')}" for name, number in numbers.items() if number]
 
-    kinds = listed(verified=status.verified, unverified=status.unverified, already_up_to_date=status.skipped)
+    kinds = [] if status.kind == "sort" else listed(verified=status.verified, unverified=status.unverified)
+    kinds += listed(already_up_to_date=status.skipped)
     done = f"{status.done:,} of {status.total:,} done" + (f" ({', '.join(kinds)})" if kinds else "")
     others = listed(
         failed=status.failed,
@@ -89,8 +89,8 @@ def _warn_of_gaps(status: Status) -> None:
         terminal.error(f"the summary was not stored: {status.summary_error}")
 
 
-def _show_table(entries: Sequence[Entry]) -> None:
-    rows: list[Sequence[object]] = [_row(entry) for entry in entries] if len(entries) <= _MOST_ROWS else []
+def _show_table(entries: Sequence[Entry], kind: Kind) -> None:
+    rows: list[Sequence[object]] = [_row(each, kind) for each in entries if len(entries) <= _MOST_ROWS]
     totals = Totals.of(entries)
     if len(rows) != 1:
         nodes, sizes = (totals.nodes_before, totals.nodes_after), (totals.bytes_before, totals.bytes_after)
@@ -99,13 +99,14 @@ def _show_table(entries: Sequence[Entry]) -> None:
     terminal.say("")
 
 
-def _row(entry: Entry) -> Sequence[object]:
+def _row(entry: Entry, kind: Kind) -> Sequence[object]:
     row = entry.figures
     if row is None:
         return (entry.name, "", "", "", "", terminal.text(entry.state, "red"))
-    result = ("verified" if row.verified else "unverified") + (", up to date" if entry.skipped else "")
+    result = "sorted" if kind == "sort" else "verified" if row.verified else "unverified"
+    style = "yellow" if result == "unverified" else "green"
     figures = _figures((row.nodes_before, row.nodes_after), (row.bytes_before, row.bytes_after))
-    return (entry.name, *figures, terminal.text(result, "green" if row.verified else "yellow"))
+    return (entry.name, *figures, terminal.text(result + (", up to date" if entry.skipped else ""), style))
 
 
 def _figures(nodes: Sequence[int], sizes: Sequence[int]) -> list[str]:

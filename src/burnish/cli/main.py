@@ -3,7 +3,6 @@
 Commands import what is slow to load (onnx, Numba, Celery) when they run, so that none pays for another's.
 """
 
-import gc
 import os
 from typing import Annotated, Any
 
@@ -79,14 +78,3 @@ app.command()(converting.optimize)
 app.command()(converting.sort)
 app.command()(inspecting.inspect)
 app.command()(inspecting.passes)
-
-
-def main() -> None:
-    # Imports make many objects and no garbage; at the usual 700, collecting takes a tenth of their time.
-    gc.set_threshold(20_000)
-    # Idle BLAS threads spin while NumPy loads, and engines fill the cores by themselves.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    try:
-        app(prog_name="burnish")
-    finally:
-        gc.freeze()  # Spares the exit a collection of all that was imported.
