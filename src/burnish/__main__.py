@@ -16,8 +16,11 @@ def main() -> None:
         from burnish.cli.main import app
 
         app(prog_name="burnish")
-    except KeyboardInterrupt:
-        sys.exit(INTERRUPTED)  # It came before Typer was there to do this.
+    except BaseException as error:
+        # Ctrl-C during an import may come before Typer is there to answer it, or wrapped in another error.
+        if isinstance(error, KeyboardInterrupt) or isinstance(error.__cause__, KeyboardInterrupt):
+            sys.exit(INTERRUPTED)
+        raise
     finally:
         gc.freeze()  # Spares the exit a collection of all that was imported.
 

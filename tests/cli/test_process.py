@@ -44,8 +44,9 @@ def test_ctrl_c_ends_with_130(tmp_path):
     assert list(tmp_path.iterdir()) == [inputs]
 
 
-def test_ctrl_c_during_the_imports_ends_with_130(tmp_path):
-    (tmp_path / "typer.py").write_text("raise KeyboardInterrupt")
+@pytest.mark.parametrize("raised", ["KeyboardInterrupt", "RuntimeError from KeyboardInterrupt()"])
+def test_ctrl_c_during_the_imports_ends_with_130(tmp_path, raised):
+    (tmp_path / "typer.py").write_text(f"raise {raised}")
     ended = subprocess.run(BURNISH, env=os.environ | {"PYTHONPATH": str(tmp_path)}, capture_output=True)
     assert (ended.returncode, ended.stderr) == (130, b"")
 

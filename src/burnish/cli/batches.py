@@ -52,9 +52,13 @@ def run(
     from burnish.workers.plan import make_plan
     from burnish.workers.standalone.running import find_server, run_batch
 
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) is signal.SIG_DFL:
-            signal.signal(number, signal.default_int_handler)
+    signals = _interrupt_on_signals()
+
+    def update(status: Status) -> None:
+        if signals:
+            raise KeyboardInterrupt  # Python drops one that is raised within a finalizer.
+        show(batch_display.ended_jobs(status), status.total)
+
     plan = make_plan(sources, out, options, sort_only=sort_only, force=force)
     if not find_server():
         terminal.note("Neither redis-server nor valkey-server is installed, so this runs without a queue.")
@@ -65,7 +69,7 @@ def run(
                 concurrency or usable_cores(),
                 device,
                 {"time_limit": time_limit, "memory_limit": memory_limit},
-                lambda status: show(batch_display.ended_jobs(status), status.total),
+                update,
             )
     except KeyboardInterrupt:
         terminal.note("Interrupted. The finished results are stored; run the same command to resume.")
@@ -171,6 +175,20 @@ def retry(
         wait(batch_id, redis_url, as_json)
     else:
         batch_display.show_status(queued, as_json)
+
+
+def _interrupt_on_signals() -> list[int]:
+    """Treat SIGTERM and SIGHUP like Ctrl-C. The list grows by each signal that arrives."""
+    received: list[int] = []
+
+    def interrupt(number: int, frame: object) -> None:
+        received.append(number)
+        raise KeyboardInterrupt
+
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is not signal.SIG_IGN:
+            signal.signal(number, interrupt)
+    return received
 
 
 def _batch(batch_id: str, redis_url: str | None) -> "Batch":
