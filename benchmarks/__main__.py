@@ -78,7 +78,7 @@ def run_part(name: str, given: argparse.Namespace) -> None:
         PAGE.write()
     findings = findings_of(name, record)
     print(*findings.blocks, sep="\n\n", end="\n\n")
-    for target in () if given.quick else findings.targets:
+    for target in () if given.quick or given.models else findings.targets:
         print(f"{verdict(target):>10}  {target.claim}")
     print(f"{name} took {time.perf_counter() - started:.0f} s\n")
 

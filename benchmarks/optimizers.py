@@ -18,14 +18,14 @@ def with_burnish(source: Path, target: Path, verify: bool = False, **options: An
 
 
 def with_onnxsim(source: Path, target: Path) -> None:
-    import onnxsim
+    import onnxsim  # type: ignore[import-untyped]
 
     onnxsim.simplify(str(source), output_path=str(target), certify=False)
 
 
 def with_onnxslim(source: Path, target: Path) -> None:
     import onnx
-    import onnxslim
+    import onnxslim  # type: ignore[import-untyped]
 
     onnx.save(onnxslim.slim(onnx.load(source)), target)
 

@@ -13,11 +13,12 @@ from benchmarks import findings as show
 from benchmarks.findings import Findings, Target
 from benchmarks.fleet_parts import program
 from benchmarks.processes import Timing, time_command
-from benchmarks.settings import EXPORTED, Settings
+from benchmarks.settings import EXPORTED, PATIENCE, Settings
 
 PACKAGES = ("onnxsim", "celery")
 OURS, VERIFIED = "burnish run --concurrency 2 --no-verify", "burnish run --concurrency 2"
 THEIRS = "xargs -P2 -n2 onnxsim"
+TARGET = 10
 
 
 @dataclass
@@ -47,13 +48,15 @@ def write_variants(folder: Path, models: int) -> list[Path]:
     return sorted(folder.iterdir())
 
 
-def run(command: str, sources: list[Path], out: Path, settings: Settings) -> Run:
+def run(command: str, sources: list[Path], out: Path, settings: Settings, limit: float = PATIENCE) -> Run:
     out.mkdir()
     if command == THEIRS:
         pairs = b"\0".join(os.fsencode(path) for each in sources for path in (each, out / each.name))
-        timing = time_command(["xargs", "-0", *command.split()[1:]], given=pairs)
+        timing = time_command(["xargs", "-0", *command.split()[1:]], limit, pairs)
     else:
-        timing = time_command([*command.split(), *settings.pass_flags, sources[0].parent, "--out", out])
+        timing = time_command(
+            [*command.split(), *settings.pass_flags, sources[0].parent, "--out", out], limit
+        )
     return Run(timing, len(list(out.glob("*.onnx"))))
 
 
@@ -61,10 +64,13 @@ def measure(settings: Settings) -> Figures:
     program("redis-server", "valkey-server")  # Without one, `burnish run` would skip the queue.
     sources = write_variants(settings.scratch / "models", settings.size(120, quick=4))
     warm_up = write_variants(settings.scratch / "warm-up", 2)
-    runs = {}
+    runs: dict[str, Run] = {}
     for index, command in enumerate((OURS, VERIFIED, THEIRS)):
         run(command, warm_up, settings.scratch / f"warm-up-{index}", settings)
-        runs[command] = run(command, sources, settings.scratch / f"out-{index}", settings)
+        limit = PATIENCE
+        if command == THEIRS:  # It is never cut off so early that the target stays undecided.
+            limit = max(4 * settings.time_limit, round(1.5 * TARGET * (runs[OURS].timing.seconds or 0)))
+        runs[command] = run(command, sources, settings.scratch / f"out-{index}", settings, limit)
     return Figures(len(sources), runs)
 
 
@@ -79,8 +85,8 @@ def present(figures: Figures) -> Findings:
         }
         for command, each in figures.runs.items()
     ]
-    met = show.at_least(show.speed_up(timings[OURS], timings[THEIRS]), 10)
+    met = show.at_least(show.speed_up(timings[OURS], timings[THEIRS]), TARGET)
     return Findings(
         [show.table(rows), *show.failures(timings.items())],
-        [Target("120 models: 10 times as fast as `xargs -P2 onnxsim`", met)],
+        [Target(f"120 models: {TARGET} times as fast as `xargs -P2 onnxsim`", met)],
     )

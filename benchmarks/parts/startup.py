@@ -40,7 +40,7 @@ def measure(settings: Settings) -> Figures:
         }
         rounds = [
             {name: time_command(command) for name, command in (commands | light).items()}
-            for _ in range(settings.size(6, quick=2))
+            for _ in range(settings.size(5, quick=2))
         ]
         # A failure counts as the least, so that it shows.
         best = {
