@@ -3,7 +3,8 @@
 from burnish.pipeline.graph import kinds
 from burnish.pipeline.graph.arguments import permutation
 from burnish.pipeline.graph.nodes import Node, Value
-from burnish.pipeline.graph.types import FLOATS
+from burnish.pipeline.graph.sizes import Dim
+from burnish.pipeline.graph.types import FLOATS, Shape
 from burnish.pipeline.passes.builder import Builder
 from burnish.pipeline.passes.definition import node_pass
 from burnish.pipeline.rules.patterns import fits_within
@@ -54,7 +55,10 @@ def fold_transpose_into_gemm(node: Node, build: Builder) -> Value | None:
 
 @node_pass(*kinds.VIEWS, fusion=True)
 def remove_views_around_gemm(node: Node, build: Builder) -> Value | None:
-    """A Gemm between a view that flattens its input and one that restores it is a MatMul and an Add."""
+    """A Gemm between a view that flattens its input and one that restores it is a MatMul and an Add.
+
+    Where two of the restored sizes are 0 at once, both stay 0, although Reshape would copy another size.
+    """
     product = node.inputs[0].only_from("Gemm", "MatMul")
     flattening = product and product.inputs[0].produced_by(*kinds.VIEWS)
     if product is None or flattening is None or not _multiplies_rows(product):
@@ -65,6 +69,8 @@ def remove_views_around_gemm(node: Node, build: Builder) -> Value | None:
     width, columns = flat.shape[-1], product.output.shape[-1]
     if width not in build.model.nonzero or columns not in build.model.nonzero:
         return None
+    if _restores(node, source.shape, columns):
+        result = node.inputs[1].type.elements or result
     rows = source.shape[:-1] if source.shape[-1] == width else result[:-1]
     views_left = ((*rows, width) != source.shape) + ((*rows, columns) != result)
     if views_left > 1 or (views_left and len(rows) < 2):
@@ -80,6 +86,12 @@ def remove_views_around_gemm(node: Node, build: Builder) -> Value | None:
         weight = build.constant(array.T)
     value = build.op("MatMul", value, weight)
     return reshaped(build, value if bias is None else build.op("Add", value, bias), result)
+
+
+def _restores(view: Node, source: Shape, columns: Dim) -> bool:
+    """Whether a Reshape asks for the leading sizes of `source`, followed by `columns`."""
+    target = view.inputs[1].type.elements if view.op.kind == "Reshape" else None
+    return target is not None and 0 not in target and target == (*source[: len(target) - 1], columns)
 
 
 def _multiplies_rows(product: Node) -> bool:

@@ -1,9 +1,8 @@
 """Transposes, alone and among views."""
 
-from burnish.pipeline.graph import kinds, sizes
+from burnish.pipeline.graph import kinds
 from burnish.pipeline.graph.arguments import permutation
 from burnish.pipeline.graph.nodes import Node, Value
-from burnish.pipeline.graph.types import Shape
 from burnish.pipeline.passes.builder import Builder
 from burnish.pipeline.passes.definition import node_pass
 from burnish.pipeline.rules.layouts import Region
@@ -45,7 +44,7 @@ def _rebuild(run: list[Node], freed: int, build: Builder) -> Value | None:
         return None
     rearrangement = Rearrangement(source.shape)
     for node in transposes:
-        shape, perm = _shape_unless_empty(node.inputs[0], source.shape), permutation(node)
+        shape, perm = node.inputs[0].shape, permutation(node)
         if shape is None or perm is None or not rearrangement.transpose(shape, perm):
             return None
     plan = rearrangement.best_plan(result)
@@ -55,16 +54,6 @@ def _rebuild(run: list[Node], freed: int, build: Builder) -> Value | None:
     ):
         return None
     return reshaped(build, transposed(build, value, plan.perm), result)
-
-
-def _shape_unless_empty(value: Value, source: Shape) -> Shape | None:
-    """A computed size that may be 0 blurs the shape of a Reshape, but an empty tensor has no order to keep."""
-    view = value.produced_by("Reshape")
-    target = view and view.inputs[1].type.elements
-    if not target or target.count(-1) != 1 or 0 in target or any(map(sizes.is_data, target)):
-        return value.shape
-    rest = sizes.exact_quotient(sizes.product(source), -sizes.product(target))
-    return value.shape if rest is None else tuple(rest if size == -1 else size for size in target)
 
 
 @node_pass("Transpose", fusion=True)

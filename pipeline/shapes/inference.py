@@ -50,9 +50,11 @@ class Inference:
         answers = self._answers.get(key)
         if answers is None:
             answers = self._derive(node)
-            if node.op.kind not in _NOT_MEMOIZED:
+            is_exact = len(answers) == 1 and _is_complete(answers[0])
+            # More may be known of a Reshape later, when a size has turned out never to be 0.
+            if node.op.kind not in _NOT_MEMOIZED and (is_exact or node.op.kind != "Reshape"):
                 self._answers[key] = answers
-                if len(answers) == 1 and _is_complete(answers[0]):
+                if is_exact:
                     self._exact[key] = answers[0]
         changed = False
         for value, answer in zip(node.outputs, answers, strict=False):

@@ -39,16 +39,22 @@ def _reshape(node: Node, nonzero: NonzeroSizes) -> TensorType:
     source, target = node.inputs[0].shape, node.inputs[1].type.elements
     if target is None:
         return like_input(node, None)
-    copies_zeros, has_rest = not node.attribute("allowzero"), -1 in target
+    copies_zeros, always_runs = not node.attribute("allowzero"), node.graph.parent is None
+    if copies_zeros and always_runs and source is not None:
+        # Reshape fails when it must copy a size that is not there.
+        for size in target[len(source) :]:
+            nonzero.add(size)
+    # A computed size that turns out to be 0 copies one instead. That changes the number of elements, and
+    # so fails, unless a -1 or another 0 makes up for it.
+    may_go_unnoticed = sum(size == -1 or size not in nonzero for size in target) > 1
     shape: list[Dim] = []
     for axis, size in enumerate(target):
         copied = FRESH if source is None else source[axis] if axis < len(source) else size
         if size == 0 and copies_zeros:
             size = copied
-        elif sizes.lower(size) < 0:
-            size = FRESH
-        elif has_rest and copies_zeros and size not in nonzero and not _vanish_together(size, copied):
-            # At run time this may be 0, which copies a size, and the -1 would hide the mismatch.
+        elif sizes.lower(size) < 0 or (
+            copies_zeros and may_go_unnoticed and size not in nonzero and not _vanish_together(size, copied)
+        ):
             size = FRESH
         shape.append(size)
     if target.count(-1) == 1:
@@ -56,7 +62,7 @@ def _reshape(node: Node, nonzero: NonzeroSizes) -> TensorType:
         others = shape[:rest] + shape[rest + 1 :]
         if source is not None and FRESH not in others:
             shape[rest] = as_size(_remaining_size(source, others))
-        if copies_zeros and node.graph.parent is None:
+        if copies_zeros and always_runs:
             # Reshape fails when it must divide by zero.
             for size in others:
                 if size is not FRESH:
