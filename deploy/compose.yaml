@@ -2,7 +2,7 @@
 name: burnish
 
 x-store-keys: &store-keys
-  AWS_ACCESS_KEY_ID: burnish
+  AWS_ACCESS_KEY_ID: compose-store-key
   AWS_SECRET_ACCESS_KEY: ${STORE_SECRET_KEY:?set it in deploy/.env, as docs/deploying.md shows}
 
 x-worker: &worker

@@ -2,9 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from functools import partial
 from threading import Event, Thread
 from typing import Any
 
@@ -21,7 +19,6 @@ from burnish.workers.sources import Reference, Source
 from burnish.workers.storage.local import LocalPlace
 from burnish.workers.storage.locating import locate
 
-_PARALLEL_UPLOADS = 8
 _UPLOAD_CHUNK = 32
 _SECONDS_OF_PATIENCE = 60
 
@@ -71,12 +68,12 @@ class Producer:
         uploading = uploading and any(isinstance(source.place, LocalPlace) for source in sources)
         chunk = _UPLOAD_CHUNK if uploading else CHUNK
 
-        with self._submission(batch, len(sources)), ThreadPoolExecutor(_PARALLEL_UPLOADS) as pool:
+        with self._submission(batch, len(sources)), uploads.uploader(batch) as upload_all:
             queued = 0
             while part := sources[queued : queued + chunk]:
                 indexes = range(queued, queued + len(part))
                 if uploading:
-                    records = list(pool.map(partial(uploads.upload, batch), indexes, part))
+                    records = upload_all(indexes, part)
                 else:
                     records = [JobRecord(name=source.name, source=str(source.place)) for source in part]
                 queued = self._add(batch, zip(indexes, part, records, strict=True))

@@ -66,6 +66,8 @@ class JobRecord(Record):
     source: str
     uploaded: bool = False
     """The source is a file on the producer's host; workers read its copy in the batch's folder."""
+    digest: str | None = None
+    """That of an uploaded source, which identifies its result once the copy is gone."""
     problem: str | None = None
     """Why the producer could not upload it. The job fails with this cause."""
 

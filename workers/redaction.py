@@ -4,9 +4,14 @@ import os
 import re
 from collections.abc import Callable
 
+SIGNATURE = re.compile(
+    r"([?&](?:sig|(?:x-amz-|x-goog-)?signature|x-amz-security-token|password)=)[^&\s]+", re.I
+)
+"""What makes a URL's query a credential."""
+
 _HIDDEN = "***"
 _SECRET_VARIABLE = re.compile(r"(AWS|AZURE|GOOGLE|SERVICE_ACCOUNT)_.*(KEY|KEY_ID|SECRET|TOKEN)")
-_IN_URL = re.compile(r"(?<=://)[^/\s]*(?=@)|(?<=[?&]sig=)[^&\s]+|(?<=[?&]password=)[^&\s]+")
+_LOGIN = re.compile(r"(?<=://)[^/\s]*(?=@)")
 # Hiding a stand-in such as "test" would only garble the words around it.
 _SHORTEST_SECRET = 6
 
@@ -29,6 +34,8 @@ def redactor() -> Callable[[str], str]:
     def hide(text: str) -> str:
         for secret in longest_first:
             text = text.replace(secret, _HIDDEN)
-        return _IN_URL.sub(_HIDDEN, text) if "@" in text or "=" in text else text
+        if "@" in text or "=" in text:
+            text = SIGNATURE.sub(rf"\1{_HIDDEN}", _LOGIN.sub(_HIDDEN, text))
+        return text
 
     return hide

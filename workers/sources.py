@@ -5,7 +5,8 @@ import glob
 import os
 import posixpath
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,6 +21,7 @@ Reference = str | os.PathLike[str]
 _SUFFIXES: dict[Kind, tuple[str, ...]] = {"convert": (".onnx",), "sort": (".onnx", ".npz")}
 _SAMPLE_INPUTS = re.compile(r"(.*)\.\d+\.npz", re.IGNORECASE | re.DOTALL)
 _WILDCARD = re.compile(r"[*?[]")
+_PARALLEL_REQUESTS = 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,8 +40,8 @@ def sample_inputs(model: Place) -> Place:
 def list_sources(references: Iterable[Reference], destination: Place, kind: Kind) -> list[Source]:
     """Every source once. Refuses a batch whose results would overwrite each other or a source."""
     by_name: dict[str, Source] = {}
-    for reference in _open_lists(references):
-        for source in _expand(reference, destination, kind):
+    for reference, place, size in _looked_up(list(_open_lists(references))):
+        for source in _expand(reference, place, size, destination, kind):
             other = by_name.setdefault(source.name, source)
             if other is not source and other.place.identity() != source.place.identity():
                 raise BadInputError(
@@ -75,9 +77,18 @@ def _open_lists(references: Iterable[Reference]) -> Iterator[Reference]:
         yield from filter(None, map(str.strip, lines))
 
 
-def _expand(reference: Reference, destination: Place, kind: Kind) -> list[Source]:
-    place, suffixes = locate(reference), _SUFFIXES[kind]
-    size = place.size()
+def _looked_up(references: Sequence[Reference]) -> Iterable[tuple[Reference, Place, int | None]]:
+    """Each with its place and size. A list may name many objects, and each costs a round trip."""
+    places = [locate(reference) for reference in references]
+    with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
+        ask = map if all(isinstance(place, LocalPlace) for place in places) else pool.map
+        return zip(references, places, list(ask(lambda place: place.size(), places)), strict=True)
+
+
+def _expand(
+    reference: Reference, place: Place, size: int | None, destination: Place, kind: Kind
+) -> list[Source]:
+    suffixes = _SUFFIXES[kind]
     # A store may show a folder as an empty object.
     if size is not None and (size or isinstance(place, LocalPlace) or place.name.lower().endswith(suffixes)):
         return _named_file(place, size, kind)

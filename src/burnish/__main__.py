@@ -1,6 +1,7 @@
 """The process of the `burnish` command, also started as `python -m burnish`."""
 
 import gc
+import io
 import os
 import sys
 
@@ -12,6 +13,8 @@ def main() -> None:
     gc.set_threshold(20_000)
     # Idle BLAS threads spin while NumPy loads, and engines fill the cores by themselves.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A name may not fit the terminal's encoding.
     try:
         from burnish.cli.main import app
 

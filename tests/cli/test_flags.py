@@ -123,3 +123,8 @@ def test_the_manual_names_every_command_and_flag_and_no_other():
     }
     assert set(re.findall(r"--\w[\w-]*", manual)) == flags | {"--help", "--version"}
     assert set(re.findall(r"`burnish ([a-z]+)", manual)) == set(COMMANDS)
+
+
+@pytest.mark.parametrize("command", ["run", "submit"])
+def test_a_flag_is_not_taken_for_the_destination(burnish, command):
+    assert "DEST is missing" in burnish(command, ROOT / "examples", "--out", "--fp16", status=2).stderr

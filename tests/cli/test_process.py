@@ -1,7 +1,6 @@
 """What shows only in a process of its own: imports, signals and pipes."""
 
 import os
-import signal
 import subprocess
 import sys
 
@@ -13,6 +12,18 @@ MODEL = ROOT / "examples/efficientnet.onnx"
 BURNISH = [sys.executable, "-m", "burnish"]
 OPTIMIZER = {"numba", "onnx", "onnxruntime"}
 FLEET = {"celery", "kombu", "obstore", "redis"}
+CTRL_C_ON_READING_INPUTS = """
+import signal, sys
+from burnish.__main__ import main
+
+def interrupt(event, arguments):
+    if event == "open" and str(arguments[0]).endswith("inputs.npz"):
+        signal.raise_signal(signal.SIGINT)
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+sys.addaudithook(interrupt)
+main()
+"""
 
 
 @pytest.mark.parametrize(
@@ -34,14 +45,17 @@ def test_a_command_imports_only_what_it_needs(arguments, needed, unwanted, tmp_p
 
 def test_ctrl_c_ends_with_130(tmp_path):
     inputs = tmp_path / "inputs.npz"
-    os.mkfifo(inputs)
-    command = [*BURNISH, "optimize", MODEL, "out.onnx", "--verify-inputs", inputs]
-    # Opening the pipe returns once the command has opened it too, and so is at work.
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process, inputs.open("wb"):
-        process.send_signal(signal.SIGINT)
-        assert "Traceback" not in process.communicate()[1]
-    assert process.returncode == 130
+    inputs.touch()
+    arguments = ["optimize", MODEL, "out.onnx", "--verify-inputs", inputs]
+    ended = subprocess.run([sys.executable, "-c", CTRL_C_ON_READING_INPUTS, *arguments], capture_output=True)
+    assert ended.returncode == 130 and b"Traceback" not in ended.stderr
     assert list(tmp_path.iterdir()) == [inputs]
+
+
+def test_a_name_that_the_terminal_cannot_show_is_spelled_out():
+    command = [*BURNISH, "sort", MODEL, "日本.onnx"]
+    ended = subprocess.run(command, env=os.environ | {"PYTHONIOENCODING": "latin-1"}, capture_output=True)
+    assert ended.returncode == 0 and rb"Wrote \u65e5\u672c.onnx" in ended.stdout
 
 
 @pytest.mark.parametrize("raised", ["KeyboardInterrupt", "RuntimeError from KeyboardInterrupt()"])

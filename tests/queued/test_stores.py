@@ -2,15 +2,21 @@
 
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
+from threading import Event
 
 import numpy as np
 import onnx
 import pytest
 
 from burnish.pipeline.errors import BadInputError
+from burnish.pipeline.options import Options
 from burnish.workers.errors import StoreError
+from burnish.workers.plan import make_plan
 from burnish.workers.sources import list_sources
 from burnish.workers.storage.locating import locate
+from burnish.workers.storage.remote import RemotePlace
+from burnish.workers.uploads import uploader
 from tests.queued.fleet import Fleet
 from tests.queued.models import (
     SAMPLES,
@@ -167,6 +173,43 @@ def test_a_job_whose_outcome_redis_has_lost_needs_its_upload_no_more(fleet, s3):
     assert (ended.done, ended.failed) == (1, 0)
 
 
+def test_an_older_result_does_not_stand_in_for_a_vanished_upload(cloud, s3, tmp_path):
+    models, out = write_models(tmp_path / "in", "a.onnx"), s3.new_prefix()
+    assert cloud.submit(models, out=out.url).wait(90).succeeded
+    shutil.copy(SAMPLES / "invalid" / "cycle.onnx", models / "a.onnx")
+    batch = cloud.submit(models, out=out.url)
+    assert batch.wait(90).failed == 1
+    s3.store.delete(f"{out.key}/_batches/{batch.id}/sources/0/a.onnx")
+
+    batch.retry()
+
+    assert batch.wait(90).failed == 1
+
+
+def test_a_name_that_no_store_can_hold_fails_alone(cloud, s3, tmp_path):
+    models = write_models(tmp_path / "in", "a.onnx", "\x1b[31m.onnx", "line\nbreak/b.onnx")
+    waited = cloud.command("submit", models, "--out", s3.new_prefix().url, "--wait", status=1)
+    assert "1 of 3 done (1 verified), 2 failed" in waited.stdout
+    assert waited.stderr.count("cannot hold control characters") == 2 and "\x1b" not in waited.stderr
+
+
+def test_an_upload_stops_with_its_submission(s3, tmp_path, monkeypatch):
+    out, began = s3.new_prefix(), Event()
+    plan = make_plan([write_models(tmp_path, "a.onnx")], out.url, Options())
+    receive = RemotePlace.receive
+
+    def slow_receive(place, file, stop):
+        began.set()
+        stop.wait(90)
+        receive(place, file, stop)
+
+    monkeypatch.setattr(RemotePlace, "receive", slow_receive)
+    with ThreadPoolExecutor(1) as pool, uploader(plan.batch) as upload_all:
+        pool.submit(upload_all, [0], plan.sources)
+        assert began.wait(90)
+    assert out.names() == []
+
+
 def test_run_reads_and_writes_a_store(machine, s3):
     out = s3.new_prefix()
     write_models(machine.models, "a.onnx")
@@ -202,9 +245,11 @@ def test_a_missing_bucket_a_wrong_key_and_a_dead_endpoint_are_named(fleet, s3):
     assert "the bucket s3://absent does not exist" in refusal("submit", "in", "--out", "s3://absent/out")
     assert "the bucket s3://absent does not exist" in refusal("run", "s3://absent/in", "--out", "out")
     denied = refusal("submit", "in", "--out", "s3://models/out", AWS_SECRET_ACCESS_KEY="another-secret")
-    assert "credentials" in denied and "another-secret" not in denied
+    assert "s3://models/out: access is denied" in denied and "another-secret" not in denied
     dead = f"http://127.0.0.1:{free_port()}"
-    assert "does not answer" in refusal("run", "in", "--out", "s3://models/out", AWS_ENDPOINT_URL=dead)
+    assert f"does not answer: {dead}: " in refusal(
+        "run", "in", "--out", "s3://models/out", AWS_ENDPOINT_URL=dead
+    )
     assert fleet.redis.client.dbsize() == 0
 
 
@@ -212,6 +257,9 @@ def test_a_missing_bucket_a_wrong_key_and_a_dead_endpoint_are_named(fleet, s3):
     ("changed", "advice"),
     [
         ({"AWS_ENDPOINT_URL": "127.0.0.1:1"}, "AWS_ENDPOINT_URL must be like"),
+        ({"AWS_ENDPOINT_URL": "http://127.0.0.1:PORT"}, "AWS_ENDPOINT_URL must be like"),
+        ({"AWS_ENDPOINT_URL": "http://${HOST}:9000"}, "AWS_ENDPOINT_URL must be like"),
+        ({"AWS_REGION": "us-east-1 "}, "AWS_REGION must be like"),
         ({"AWS_ACCESS_KEY_ID": ACCESS_KEY + "\r"}, "AWS_ACCESS_KEY_ID holds a line break"),
         ({"AWS_ACCESS_KEY_ID": None, "AWS_SECRET_ACCESS_KEY": None}, "found no credentials"),
     ],
@@ -225,7 +273,16 @@ def test_a_wrong_store_variable_is_named(machine, s3, changed, advice):
     )
 
 
-def test_credentials_in_a_url_are_refused_unseen():
-    with pytest.raises(StoreError, match="only a bucket and a key") as refusal:
-        locate("s3://key:sec/ret@models/out")
+@pytest.mark.parametrize(
+    "url",
+    [
+        "s3://key:sec/ret@models/out",
+        "az://models/out?sv=1&sig=secret",
+        "s3://models/a.onnx?X-Amz-Signature=secret",
+        "https://127.0.0.1/a.onnx?token=secret",
+    ],
+)
+def test_credentials_in_a_url_are_refused_unseen(url):
+    with pytest.raises(StoreError, match="a bucket") as refusal:
+        locate(url)
     assert "sec" not in str(refusal.value)

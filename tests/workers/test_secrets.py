@@ -11,6 +11,7 @@ from burnish.workers.settings import load_settings
     [
         ("lost redis://:p@ss@host:1/0 again", "lost redis://***@host:1/0 again"),
         ("GET https://host/blob?sv=1&sig=abc%3D&sp=r", "GET https://host/blob?sv=1&sig=***&sp=r"),
+        ("GET https://host/a?X-Amz-Signature=abc&b=1", "GET https://host/a?X-Amz-Signature=***&b=1"),
         ("unix:///run/redis?password=abc", "unix:///run/redis?password=***"),
         ("key dummy/secret+key is wrong", "key *** is wrong"),
         ("s3://bucket/models@v2/a.onnx in us-east-1", "s3://bucket/models@v2/a.onnx in us-east-1"),

@@ -118,3 +118,7 @@ def test_a_name_that_is_not_text_is_refused(tmp_path):
 def test_what_is_no_place(reference):
     with pytest.raises(StoreError):
         locate(reference)
+
+
+def test_slashes_in_a_row_are_one():
+    assert str(locate("s3://bucket//a//b/")) == "s3://bucket/a/b"

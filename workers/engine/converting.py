@@ -40,8 +40,9 @@ def convert(task: Convert, site: Site) -> Reply:
         try:
             model = _fetch_with_side_files(source, downloads / "source")
         except FileNotFoundError:
-            # Only success removes an upload, so Redis has lost its last writes, that outcome among them.
-            if job.uploaded and (earlier := _earlier_report(result, batch)):
+            # Success removes an upload, and Redis may have lost its last writes, that outcome among them.
+            earlier = _earlier_report(result, batch) if job.uploaded else None
+            if earlier and earlier.source.digest == job.digest:
                 return Reply(verdict="done", figures=Figures.of(earlier))
             raise
         earlier = None if batch.force else _earlier_report(result, batch)
@@ -73,11 +74,8 @@ def _fetch_with_side_files(source: Place, folder: Path) -> Path:
 def _earlier_report(result: Place, batch: BatchRecord) -> Report | None:
     """That of a whole result which this release has made with the batch's options."""
     report = results.read_report(result)
-    if report is None or (report.version, report.kind, report.options) != (
-        VERSION,
-        batch.kind,
-        batch.options,
-    ):
+    wanted = (VERSION, batch.kind, batch.options)
+    if report is None or (report.version, report.kind, report.options) != wanted:
         return None
     return report if results.is_whole(result, report) else None
 

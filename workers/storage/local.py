@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from threading import Event
 from typing import Self
 
 from burnish.workers.errors import StoreError
@@ -50,7 +51,7 @@ class LocalPlace(Place):
         self.path.stat()
         return self.path
 
-    def receive(self, file: Path) -> None:
+    def receive(self, file: Path, stop: Event | None = None) -> None:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         try:
             file.replace(self.path)

@@ -6,7 +6,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from burnish.workers.errors import StoreError
-from burnish.workers.redaction import redact
+from burnish.workers.redaction import SIGNATURE, redact
 from burnish.workers.storage.local import LocalPlace
 from burnish.workers.storage.place import Place
 
@@ -29,16 +29,16 @@ def locate(reference: str | os.PathLike[str]) -> Place:
     scheme, bucket, key = url[1].lower(), url[2], url[3]
     if scheme == "file" and bucket in ("", "localhost"):
         return LocalPlace(Path(unquote(key)))
-    if "@" in bucket or ":" in bucket:
+    if "@" in bucket or ":" in bucket or SIGNATURE.search(text):
         raise StoreError(
-            f"a {scheme}:// URL must name only a bucket and a key; "
+            "a URL must name only a bucket and a key, as in s3://bucket/key; "
             "credentials and the endpoint come from the store's variables, such as AWS_ENDPOINT_URL"
         )
     if scheme not in _SCHEMES or not _BUCKET.fullmatch(bucket):
-        raise StoreError(
-            f"{redact(text)}: expected a local path or s3://, gs:// or az:// with a bucket's name"
-        )
+        shown = redact(text.partition("?")[0])  # A download link's query may be a credential.
+        raise StoreError(f"{shown}: expected a local path or s3://, gs:// or az:// with a bucket's name")
 
     from burnish.workers.storage.remote import RemotePlace
 
-    return RemotePlace(f"{scheme}://{bucket}", key.strip("/"))
+    # obstore cannot name a key with two slashes in a row, so they are one, as in a path.
+    return RemotePlace(f"{scheme}://{bucket}", "/".join(filter(None, key.split("/"))))

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from pathlib import Path
+from threading import Event
 from typing import Self
 
 
@@ -43,8 +44,11 @@ class Place(ABC):
         """This file on a local disk: where it lies, or else a copy in `folder`."""
 
     @abstractmethod
-    def receive(self, file: Path) -> None:
-        """Become the local `file`, which may be gone afterwards. Readers see all of it or none."""
+    def receive(self, file: Path, stop: Event | None = None) -> None:
+        """Become the local `file`, which may be gone afterwards. Readers see all of it or none.
+
+        An upload fails soon after `stop` is set.
+        """
 
     @abstractmethod
     def remove(self) -> None:

@@ -2,6 +2,7 @@
 
 import errno
 import html
+import io
 import os
 import posixpath
 import re
@@ -11,11 +12,14 @@ from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
 from pathlib import Path
+from threading import Event
 from typing import TYPE_CHECKING, Self
 
 from obstore import exceptions
 from obstore.store import from_url
+from pydantic import AnyHttpUrl
 
+from burnish.pipeline.errors import BadInputError
 from burnish.workers.errors import StoreError, StoreOutageError
 from burnish.workers.redaction import redact
 from burnish.workers.storage.place import Place
@@ -24,12 +28,15 @@ if TYPE_CHECKING:
     from obstore.store import ClientConfig, ObjectStore, RetryConfig
 
 _ENDPOINT_VARIABLES = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT", "AZURE_STORAGE_ENDPOINT")
-_HEADER_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SESSION_TOKEN", "AWS_REGION", "AWS_DEFAULT_REGION")
-_ENDPOINT = re.compile(r"https?://[^\s/]\S*")
+_REGION_VARIABLES = ("AWS_REGION", "AWS_DEFAULT_REGION")
+_HEADER_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SESSION_TOKEN", *_REGION_VARIABLES)
+_ENDPOINT = re.compile(r"https?://[\w.:\[\]-]+(/[\w./~%:-]*)?", re.ASCII)
+_REGION = re.compile(r"[\w.-]*", re.ASCII)
 _ASKING_THE_HOST = re.compile(r"/latest/api/token|/computeMetadata/|/identity/oauth2/token")
 """Without credentials, obstore asks the cloud for the host's own."""
 _STATUS = re.compile(r"status code: (\d{3})")
 _XML_MESSAGE = re.compile(r"<Code>(.*?)</Code>.*?<Message>(.*?)</Message>", re.DOTALL)
+_FAILED_REQUEST = re.compile(r"Error performing [A-Z]+ (https?://[^/\s]+)\S* in .*? - (.*)")
 _REFUSALS = (exceptions.PermissionDeniedError, exceptions.UnauthenticatedError)
 
 
@@ -50,11 +57,35 @@ def _open(bucket: str) -> "ObjectStore":
 def _check_variables() -> None:
     """obstore panics on what it cannot put into a request."""
     for name in _ENDPOINT_VARIABLES:
-        if name in os.environ and not _ENDPOINT.fullmatch(os.environ[name]):
+        if name in os.environ and not _is_endpoint(os.environ[name]):
             raise StoreError(f"{name} must be like https://HOST or http://HOST:PORT")
     for name in _HEADER_VARIABLES:
         if not os.environ.get(name, "").isprintable():
             raise StoreError(f"{name} holds a line break, as when it is read from a file saved on Windows")
+    for name in _REGION_VARIABLES:
+        if not _REGION.fullmatch(os.environ.get(name, "")):
+            raise StoreError(f"{name} must be like us-east-1")
+
+
+def _is_endpoint(text: str) -> bool:
+    try:
+        AnyHttpUrl(text)
+    except ValueError:
+        return False
+    return _ENDPOINT.fullmatch(text) is not None
+
+
+class _Upload(io.BufferedReader):
+    """obstore cannot be interrupted, but it aborts an upload whose file fails to read."""
+
+    def __init__(self, file: Path, stop: Event) -> None:
+        super().__init__(io.FileIO(file))
+        self._stop = stop
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        if self._stop.is_set():
+            raise OSError(errno.ECANCELED, "The upload was stopped")
+        return super().read(size)
 
 
 @dataclass(frozen=True)
@@ -104,10 +135,10 @@ class RemotePlace(Place):
                 file.writelines(chunks)
         return copy
 
-    def receive(self, file: Path) -> None:
+    def receive(self, file: Path, stop: Event | None = None) -> None:
         # S3 takes at most 10,000 parts.
         part_size = max(5 * 2**20, file.stat().st_size // 9000)
-        with file.open("rb") as contents, self._store() as store:
+        with _Upload(file, stop or Event()) as contents, self._store() as store:
             store.put(self.key, contents, chunk_size=part_size)
 
     def remove(self) -> None:
@@ -120,7 +151,8 @@ class RemotePlace(Place):
 
     def check_as_destination(self) -> None:
         # An empty prefix is listed quickly, and still needs the bucket and the credentials.
-        next((self / "_batches/none").files(), None)
+        with self._store() as store:
+            next(store.list((self / "_batches/none").key), None)
 
     @contextmanager
     def _store(self) -> Iterator["ObjectStore"]:
@@ -132,6 +164,8 @@ class RemotePlace(Place):
     def _translate(self, error: Exception) -> Exception:
         if re.search("NoSuchBucket|ContainerNotFound", str(error)):
             return StoreError(f"the bucket {self.bucket} does not exist")
+        if str(error).startswith("Could not parse path"):
+            return BadInputError(f"{self}: a name in a store cannot hold control characters, . or ..")
         if _ASKING_THE_HOST.search(str(error)):
             return StoreOutageError(
                 f"found no credentials for {self.bucket}: set the store's variables, such as "
@@ -150,5 +184,5 @@ class RemotePlace(Place):
 
 def _cause(error: Exception) -> str:
     """The store's own words, without obstore's dump of its internals."""
-    answer = _XML_MESSAGE.search(str(error))
+    answer = _XML_MESSAGE.search(str(error)) or _FAILED_REQUEST.search(str(error))
     return redact(html.unescape(f"{answer[1]}: {answer[2]}") if answer else str(error).split("\n")[0])

@@ -98,8 +98,12 @@ def submit(
     plan = make_plan(sources, out, options, sort_only=sort_only, force=force, priority=priority)
     batch_id, total = plan.batch.id, len(plan.sources)
     terminal.note(f"Queueing {total:,} {'job' if total == 1 else 'jobs'} as batch {batch_id}")
-    with batch_display.progress_bar("Queueing", total) as show:
-        producer.queue(plan, lambda queued: show(queued, total))
+    try:
+        with batch_display.progress_bar("Queueing", total) as show:
+            producer.queue(plan, lambda queued: show(queued, total))
+    except KeyboardInterrupt:
+        terminal.note(f"Interrupted. The jobs queued so far go on; `burnish cancel {batch_id}` stops them.")
+        raise
     if not as_json:
         terminal.say(batch_id)
     if follow:

@@ -6,6 +6,16 @@ import typer
 
 from burnish.cli.flags import flag
 
+
+def _no_flag(destination: str) -> str:
+    """An empty shell variable in `--out $DEST --fp16` would make the next flag a folder."""
+    if destination.startswith("-"):
+        raise typer.BadParameter(
+            f"DEST is missing before {destination!r}; a folder of that name needs ./ in front"
+        )
+    return destination
+
+
 Sources = Annotated[
     list[str],
     typer.Argument(
@@ -14,7 +24,9 @@ Sources = Annotated[
 ]
 BatchId = Annotated[str, typer.Argument(metavar="BATCH", help="The id that `burnish submit` printed.")]
 
-OutFlag = Annotated[str, flag("--out", "The folder or URL for the results.", metavar="DEST")]
+OutFlag = Annotated[
+    str, flag("--out", "The folder or URL for the results.", metavar="DEST", callback=_no_flag)
+]
 SortOnlyFlag = Annotated[bool, flag("--sort-only", "Only sort; takes .npz edge lists too.")]
 ForceFlag = Annotated[bool, flag("--force", "Convert even where the stored result is up to date.")]
 RedisFlag = Annotated[
