@@ -3,17 +3,35 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from burnish.pipeline.graph.nodes import Node, Value
 from burnish.pipeline.graph.types import FLOAT, FLOAT16
 from burnish.pipeline.passes.builder import Builder
 from burnish.pipeline.passes.definition import node_pass
 from burnish.pipeline.rules.arithmetic import clip_bounds
-from burnish.pipeline.rules.patterns import is_about, scalar_operand
+from burnish.pipeline.rules.patterns import constant_operand, fits_within, is_about, scalar, scalar_operand
 
 _MAX_DEPTH = 4
-_CUBIC_COEFFICIENT = 0.044715
+_MAX_STEPS = 6
+_MAX_DEGREE = 3
+_OPERATIONS: dict[str, Callable[..., Any]] = {
+    "Add": operator.add,
+    "Div": operator.truediv,
+    "Mul": operator.mul,
+    "Neg": operator.neg,
+    "Pow": operator.pow,
+    "Sub": operator.sub,
+}
+_GELU_ARGUMENTS = {
+    "Erf": (0, math.sqrt(0.5)),
+    "Tanh": (0, math.sqrt(2 / math.pi), 0, 0.044715 * math.sqrt(2 / math.pi)),
+}
+"""What each curve is applied to, as the coefficients of a polynomial in the input."""
 
 
 class _Product(NamedTuple):
@@ -24,12 +42,10 @@ class _Product(NamedTuple):
 
     @classmethod
     def of(cls, node: Node, base: Value, depth: int = _MAX_DEPTH) -> _Product | None:
-        """What a Mul, Div or Pow computes. `base` is not looked into."""
+        """What a Mul or Div computes. `base` is not looked into."""
         kind = node.op.kind
         if (scaled := scalar_operand(node)) is not None:
             inner, number = cls.within(scaled[0], base, depth - 1), scaled[1]
-            if kind == "Pow":
-                return cls(1, (base,) * int(number)) if scaled[0] is base and number in (2, 3) else None
             return (
                 cls(inner.coefficient * (number if kind == "Mul" else 1 / number), inner.factors)
                 if number
@@ -42,7 +58,7 @@ class _Product(NamedTuple):
 
     @classmethod
     def within(cls, value: Value, base: Value, depth: int = _MAX_DEPTH) -> _Product:
-        node = value.only_from("Div", "Mul", "Pow") if depth and value is not base else None
+        node = value.only_from("Div", "Mul") if depth and value is not base else None
         return (node and cls.of(node, base, depth)) or cls(1, (value,))
 
     def equals(self, coefficient: float, *factors: Value) -> bool:
@@ -67,56 +83,105 @@ def _replace(node: Node, build: Builder, kind: str, source: Value, **attributes:
     build.replace(node.output, build.op(kind, source, **attributes))
 
 
+def _polynomial(value: Value, base: Value, depth: int = _MAX_STEPS) -> np.poly1d | None:
+    """A value as a polynomial in `base`, if it is computed from that and plain numbers alone."""
+    if value is base:
+        return np.poly1d([1.0, 0.0])
+    if (number := scalar(value)) is not None:
+        return np.poly1d([float(number)]) if fits_within(value, base) and math.isfinite(number) else None
+    if not depth or (node := value.produced_by(*_OPERATIONS)) is None:
+        return None
+    terms = []
+    for operand in node.inputs:
+        if (term := _polynomial(operand, base, depth - 1)) is None:
+            return None
+        terms.append(term)
+    if node.op.kind not in ("Div", "Pow"):
+        result: np.poly1d = _OPERATIONS[node.op.kind](*terms)
+        return result if result.order <= _MAX_DEGREE else None
+    number = scalar(node.inputs[1])
+    if node.op.kind == "Div":
+        return terms[0] * (1 / number) if number else None
+    return terms[0] ** int(number) if number in (2, 3) else None
+
+
+def _bases(value: Value) -> Iterator[tuple[Value, list[float]]]:
+    """The values of which this one is a polynomial, nearest first, with its coefficients, lowest first."""
+    base = value
+    for _ in range(_MAX_STEPS):
+        if (polynomial := _polynomial(value, base)) is not None:
+            yield base, polynomial.coefficients[::-1].tolist()
+        node = base.produced_by(*_OPERATIONS)
+        if node is None:
+            return
+        base = node.inputs[node.inputs[0].constant is not None and len(node.inputs) > 1]
+
+
+def _are_about(numbers: Sequence[float], expected: Sequence[float], value: Value) -> bool:
+    return len(numbers) == len(expected) and all(map(is_about, numbers, expected, [value] * len(numbers)))
+
+
+def _shifted(curve: Value) -> tuple[Value, float, float] | None:
+    """The `scale * curve + shift` that is all that a curve is used for, with its scale and its shift."""
+    value = curve
+    for _ in range(2):
+        if value.uses != 1 or (node := value.readers()[0]).op.kind not in ("Add", "Div", "Mul", "Sub"):
+            return None
+        if constant_operand(node) is None or (line := _polynomial(value := node.output, curve)) is None:
+            return None
+        if line[0]:
+            return value, line[1], line[0]
+    return None
+
+
 @node_pass("Erf", "Tanh", fusion=True)
 def fuse_gelu(node: Node, build: Builder) -> None:
     """A spelled-out Gelu, exact or with tanh, becomes that operator (opset 20)."""
     curve = node.outputs[0]
-    if build.opset < 20 or curve.uses != 1 or curve.type.elem_type not in (FLOAT, FLOAT16):
+    if build.opset < 20 or curve.type.elem_type not in (FLOAT, FLOAT16) or not (shifted := _shifted(curve)):
         return
-    (addition,), scaling = curve.readers(), node.inputs[0].only_from("Div", "Mul")
-    if (
-        addition.op.kind != "Add"
-        or scalar_operand(addition) != (curve, 1)
-        or not (scaled := scalar_operand(scaling))
-    ):
+    gate, scale, shift = shifted
+    if abs(scale) != abs(shift):
         return
-    is_exact = node.op.kind == "Erf"
-    source = scaled[0] if is_exact else _base_of_cubic(scaled[0])
-    slope = math.sqrt(0.5 if is_exact else 2 / math.pi)
-    if source is None or not _Product.within(node.inputs[0], scaled[0]).equals(slope, scaled[0]):
-        return
-    if (result := _product_with(addition.output, source, 0.5)) is not None:
-        _replace(result, build, "Gelu", source, approximate="none" if is_exact else "tanh")
-
-
-def _base_of_cubic(value: Value) -> Value | None:
-    """The `x` of `x + 0.044715 * x**3`."""
-    total = value.only_from("Add")
-    for base, cube in (total.inputs, total.inputs[::-1]) if total else ():
-        if _Product.within(cube, base).equals(_CUBIC_COEFFICIENT, base, base, base):
-            return base
-    return None
+    # Both curves are odd, so a sign may stand on either side of them.
+    expected = [scale / shift * number for number in _GELU_ARGUMENTS[node.op.kind]]
+    for source, coefficients in _bases(node.inputs[0]):
+        if _are_about(coefficients, expected, curve) and (result := _product_with(gate, source, 0.5 / shift)):
+            _replace(result, build, "Gelu", source, approximate="none" if node.op.kind == "Erf" else "tanh")
+            return
 
 
 @node_pass("Clip", "HardSigmoid", fusion=True)
 def fuse_hard_swish(node: Node, build: Builder) -> None:
     """A spelled-out HardSwish (opset 14) or HardSigmoid becomes that operator."""
     gate = node.output
-    if gate.uses != 1 or gate.type.elem_type not in (FLOAT, FLOAT16):
+    if gate.type.elem_type not in (FLOAT, FLOAT16):
         return
-    if node.op.kind == "HardSigmoid":
-        source, coefficient = node.inputs[0], 1.0
-        if not is_about(node.attribute("alpha"), 1 / 6, gate) or node.attribute("beta") != 0.5:
+    is_clip = node.op.kind == "Clip"
+    if (bounds := clip_bounds(node) if is_clip else (0, 1)) not in ((0, 1), (0, 6)):
+        return
+    height = bounds[1]
+    slope, offset = (1 / height, 0.0) if is_clip else (node.attribute("alpha"), node.attribute("beta"))
+    scaling = gate.readers()[0] if gate.uses == 1 and gate.readers()[0].op.kind in ("Div", "Mul") else None
+    if scaling is None and height != 1:
+        return
+    lines = [
+        (source, slope * coefficients[1], slope * coefficients[0] + offset)
+        for source, coefficients in _bases(node.inputs[0])
+        if len(coefficients) == 2
+    ]
+    for source, alpha, beta in lines if build.has("HardSwish") else ():
+        if _are_about((alpha, beta), (1 / 6, 0.5), gate) and (
+            result := _product_with(gate, source, 1 / height)
+        ):
+            _replace(result, build, "HardSwish", source)
             return
+    centred = [line for line in lines if is_about(line[2], 0.5, gate)]
+    if height == 1:
+        result = node if is_clip and centred else None
     else:
-        shifted = scalar_operand(node.inputs[0].only_from("Add"))
-        if shifted is None or shifted[1] != 3 or clip_bounds(node) != (0, 6):
-            return
-        source, coefficient = shifted[0], 1 / 6
-    (reader,) = gate.readers()
-    if build.has("HardSwish") and (result := _product_with(gate, source, coefficient)) is not None:
-        _replace(result, build, "HardSwish", source)
-    elif node.op.kind == "Clip" and reader.op.kind in ("Div", "Mul"):
-        product = _Product.of(reader, gate)
-        if product is not None and product.equals(coefficient, gate):
-            _replace(reader, build, "HardSigmoid", source, alpha=1 / 6, beta=0.5)
+        product = scaling and _Product.of(scaling, gate)
+        result = scaling if product and product.equals(1 / height, gate) else None
+    if result is not None:
+        source, alpha, beta = centred[-1] if centred else lines[0]
+        _replace(result, build, "HardSigmoid", source, alpha=alpha, beta=beta)

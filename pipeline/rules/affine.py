@@ -67,6 +67,9 @@ def _affine_of(node: Node, source: Value, constant: Value) -> Affine | None:
         return None
     axis = array.shape.index(array.size) - array.ndim if array.size != 1 else None
     numbers, is_second = array.astype(np.float64).ravel(), constant is node.inputs[1]
+    # Adding a huge number and taking it off again is a way to round.
+    if kind in ("Add", "Sub") and np.abs(numbers).max(initial=0) * np.finfo(array.dtype).eps >= 1:
+        return None
     if kind == "Div":
         return Affine(1 / numbers, None, axis, (constant,)) if is_second and numbers.all() else None
     if kind == "Sub":

@@ -6,7 +6,7 @@ import numpy as np
 
 from burnish.pipeline.graph.arguments import reduced_axes
 from burnish.pipeline.graph.nodes import Node, Value
-from burnish.pipeline.graph.types import BOOL, DTYPES, FLOAT, FLOATS
+from burnish.pipeline.graph.types import BOOL, DOUBLE, DTYPES, FLOAT, FLOATS
 from burnish.pipeline.passes.builder import Builder
 from burnish.pipeline.passes.definition import node_pass
 from burnish.pipeline.rules.patterns import (
@@ -21,6 +21,7 @@ from burnish.pipeline.rules.patterns import (
 _NEUTRAL = {"Add": 0, "And": True, "Div": 1, "Mul": 1, "Or": False, "Pow": 1, "Sub": 0, "Xor": False}
 _ORDERED = frozenset({"Div", "Pow", "Sub"})
 _IDEMPOTENT = frozenset({"Abs", "Ceil", "Floor", "Relu", "Round", "Sign"})
+_CLAMPS = ("Clip", "Max", "Min", "Relu")
 _OPPOSITES = {"Greater": "LessOrEqual", "Less": "GreaterOrEqual"}
 _OPPOSITES |= {opposite: kind for kind, opposite in _OPPOSITES.items()}
 
@@ -145,22 +146,33 @@ def _is_power_of_two(number: float) -> bool:
     return abs(mantissa) == 0.5 and abs(exponent) <= 32
 
 
-@node_pass("Clip", "Relu", fusion=True)
+@node_pass(*_CLAMPS, fusion=True)
 def merge_clips(node: Node, build: Builder) -> Value | None:
-    """A Clip next to a Relu or another Clip is one Clip."""
-    inner = node.inputs[0].only_from("Clip", "Relu")
-    if inner is None or node.output.type.elem_type not in FLOATS:
+    """Two of Clip, Relu, and Max or Min with a number are one Clip."""
+    inner = node.inputs[0].producer or node.inputs[-1].producer
+    if inner is None or inner.op.kind not in _CLAMPS or inner.output.uses != 1:
         return None
-    first, second = clip_bounds(inner), clip_bounds(node)
-    if first is None or second is None or "Clip" not in (inner.op.kind, node.op.kind):
+    first, second, elem_type = _clamp(inner), _clamp(node), node.output.type.elem_type
+    if first is None or second is None or second[0] is not inner.output or elem_type not in FLOATS:
         return None
-    low, high = max(first[0], second[0]), min(first[1], second[1])
-    if not -math.inf < low <= high < math.inf:
+    low, high = max(first[1], second[1]), min(first[2], second[2])
+    # onnxruntime clips doubles only from opset 12 on.
+    if not -math.inf < low <= high < math.inf or (elem_type == DOUBLE and build.opset < 12):
         return None
     if build.opset < 11:
-        return build.op("Clip", inner.inputs[0], min=low, max=high)
-    dtype = DTYPES[node.output.type.elem_type]
-    return build.op("Clip", inner.inputs[0], np.array(low, dtype), np.array(high, dtype))
+        return build.op("Clip", first[0], min=low, max=high)
+    return build.op("Clip", first[0], np.array(low, DTYPES[elem_type]), np.array(high, DTYPES[elem_type]))
+
+
+def _clamp(node: Node) -> tuple[Value, float, float] | None:
+    """The value that a node holds within constant limits, and those limits."""
+    if node.op.kind in ("Clip", "Relu"):
+        bounds = clip_bounds(node)
+        return bounds and (node.inputs[0], *bounds)
+    if len(node.inputs) != 2 or (operands := scalar_operand(node)) is None or math.isnan(operands[1]):
+        return None
+    source, limit = operands
+    return (source, limit, math.inf) if node.op.kind == "Max" else (source, -math.inf, limit)
 
 
 def clip_bounds(node: Node) -> tuple[float, float] | None:

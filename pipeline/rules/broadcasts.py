@@ -3,7 +3,7 @@
 from burnish.pipeline.folding.table import fill_value
 from burnish.pipeline.graph import kinds
 from burnish.pipeline.graph.nodes import Node, Value
-from burnish.pipeline.graph.types import Shape
+from burnish.pipeline.graph.types import DTYPES, Shape
 from burnish.pipeline.passes.builder import Builder
 from burnish.pipeline.passes.definition import node_pass
 from burnish.pipeline.rules.patterns import MAX_SIBLINGS, same_shape
@@ -94,6 +94,8 @@ def compute_before_expanding(node: Node, build: Builder) -> None:
         return
     (reader,) = filled.readers()
     if reader.op.kind not in kinds.ELEMENTWISE or reader.op.kind == "PRelu" or reader.graph is not node.graph:
+        return
+    if reader.output.type.elem_type not in DTYPES:
         return
     others = [value for value in reader.inputs if value is not filled and value.name != ""]
     if not all(value.constant is not None and value.constant.size == 1 for value in others):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from burnish.pipeline.graph.arguments import pad_widths
+from burnish.pipeline.graph.arguments import pad_widths, permutation
 from burnish.pipeline.graph.nodes import Node, Value
 from burnish.pipeline.passes.builder import Builder
 from burnish.pipeline.passes.definition import node_pass
@@ -12,8 +12,12 @@ from burnish.pipeline.rules.weights import scaled
 
 @node_pass("AveragePool", "Conv")
 def fold_pad(node: Node, build: Builder) -> Value | None:
-    """Zeros that a Pad adds around the spatial axes become the `pads` of a Conv or an AveragePool."""
-    pad, rank = node.inputs[0].produced_by("Pad"), node.output.type.rank
+    """Zeros that a Pad adds around the spatial axes become the `pads` of a Conv or an AveragePool.
+
+    A Transpose, as from channels last, may lie between them.
+    """
+    transpose, rank = node.inputs[0].only_from("Transpose"), node.output.type.rank
+    pad = transpose.inputs[0].only_from("Pad") if transpose else node.inputs[0].produced_by("Pad")
     if pad is None or rank is None or node.attribute("auto_pad") not in ("NOTSET", "VALID"):
         return None
     fill = pad.optional(2)
@@ -22,21 +26,30 @@ def fold_pad(node: Node, build: Builder) -> Value | None:
         or (pad.attribute("value", 0) if fill is None else scalar(fill)) != 0
     ):
         return None
-    widths = pad_widths(pad, rank)
-    if widths is None or widths[:2] != [(0, 0), (0, 0)]:
+    widths, order = pad_widths(pad, rank), permutation(transpose) if transpose else range(rank)
+    if widths is None or order is None or len(order) != rank:
+        return None
+    widths = [widths[axis] for axis in order]
+    if widths[:2] != [(0, 0), (0, 0)]:
         return None
     added = [n for side in (0, 1) for width in widths[2:] if isinstance(n := width[side], int) and n >= 0]
     own = (node.attribute("auto_pad") == "NOTSET" and node.attribute("pads")) or [0] * 2 * (rank - 2)
     if not len(added) == len(own) == 2 * (rank - 2):
         return None
-    pads, inputs = [a + b for a, b in zip(added, own, strict=True)], (pad.inputs[0], *node.inputs[1:])
+    pads = [a + b for a, b in zip(added, own, strict=True)]
+    source = build.like(transpose, pad.inputs[0]) if transpose else pad.inputs[0]
     if node.op.kind == "Conv":
-        return build.like(node, *inputs, pads=pads, auto_pad=None)
+        return build.like(node, source, *node.inputs[1:], pads=pads, auto_pad=None)
     counts_own = node.attribute("count_include_pad") or not any(own)
     fits = all(n < size for n, size in zip(pads, node.attribute("kernel_shape") * 2, strict=False))
-    if not counts_own or not fits or node.attribute("ceil_mode"):
+    if not counts_own or not fits or node.attribute("ceil_mode") or _may_be_empty(source, build):
         return None
-    return build.like(node, *inputs, pads=pads, auto_pad=None, count_include_pad=1)
+    return build.like(node, source, pads=pads, auto_pad=None, count_include_pad=1)
+
+
+def _may_be_empty(image: Value, build: Builder) -> bool:
+    """A pool refuses an input with no pixels, which padding would have given some."""
+    return image.shape is None or not all(size in build.model.nonzero for size in image.shape[2:])
 
 
 @node_pass("Conv", fusion=True)

@@ -10,7 +10,7 @@ from burnish.pipeline.graph.nodes import Graph, Node, Value
 from burnish.pipeline.graph.types import Shape
 from burnish.pipeline.passes.allowance import NEGLIGIBLE_BYTES
 from burnish.pipeline.passes.builder import Builder, Operand
-from burnish.pipeline.rules.patterns import MAX_SIBLINGS, with_axes
+from burnish.pipeline.rules.patterns import MAX_SIBLINGS, is_movable, with_axes
 from burnish.pipeline.rules.rearrangements import inverse
 from burnish.pipeline.rules.views import constant_target, reshaped, transposed
 
@@ -55,7 +55,7 @@ class Region:
         operands = _operands(node)
         if not any(value.constant is None and value.type.rank == rank for value in operands):
             return False
-        if not all(map(self._can_follow, operands)):
+        if not all(map(self._can_follow, operands)) or not is_movable(node.outputs[0]):
             return False
         if kind in kinds.REDUCTIONS:
             axes = reduced_axes(node, rank)
@@ -72,7 +72,7 @@ class Region:
 
     def _can_follow(self, operand: Value) -> bool:
         rank = operand.type.rank
-        if rank is None or rank > len(self._perm):
+        if rank is None or rank > len(self._perm) or not is_movable(operand):
             return False
         if operand.constant is None:
             return rank in (0, len(self._perm))

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from onnx import TensorProto
+
 from burnish.pipeline.graph.nodes import Node, Value
 from burnish.pipeline.graph.operator import signature
 from burnish.pipeline.graph.types import FLOAT16, FLOATS, Array
@@ -47,7 +49,7 @@ def scalar_operand(node: Node | None) -> tuple[Value, float] | None:
     if node is None or (operands := constant_operand(node)) is None:
         return None
     variable, constant = operands
-    if variable is not node.inputs[0] and node.op.kind not in ("Add", "Mul"):
+    if variable is not node.inputs[0] and node.op.kind not in ("Add", "Max", "Min", "Mul"):
         return None
     number = scalar(constant)
     return (variable, number) if number is not None and fits_within(constant, variable) else None
@@ -70,6 +72,14 @@ def fits_within(small: Value, large: Value) -> bool:
 def float_array(value: Value | None) -> Array | None:
     """The elements of a constant of a float type."""
     return value.array if value is not None and value.type.elem_type in FLOATS else None
+
+
+def is_movable(value: Value) -> bool:
+    """Whether every operator that only moves or measures elements takes this type.
+
+    Floats of 8 bits and integers of 4 came later, and have only some of them.
+    """
+    return value.type.elem_type <= TensorProto.BFLOAT16
 
 
 def is_before(value: Value, node: Node) -> bool:

@@ -21,8 +21,12 @@ def split_without_sequence(node: Node, build: Builder) -> NodeResult:
     if len(places) < len(readers) or not all(place in range(-len(lengths), len(lengths)) for place in places):
         build.postponed.append(node)
         return None
+    # PyTorch's unbind counts on onnxruntime, which heeds `keepdims` also where the length is a scalar.
+    given = node.optional(1)
+    drops_axis = not node.attribute("keepdims") and (given is None or given.type.rank == 0)
+    if drops_axis and set(lengths) != {1}:
+        return None
     parts = split(build, source, axis, lengths)
-    drops_axis = node.optional(1) is None and not node.attribute("keepdims")
     for reader, place in zip(readers, places, strict=True):
         part = with_axes(build, "Squeeze", parts[place], [axis]) if drops_axis else parts[place]
         build.replace(reader.output, part)

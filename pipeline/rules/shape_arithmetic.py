@@ -9,7 +9,7 @@ from burnish.pipeline.graph.nodes import Node, Value
 from burnish.pipeline.graph.types import DTYPES, INT64, Shape, TensorType, tensor_type
 from burnish.pipeline.passes.builder import Builder, Operand
 from burnish.pipeline.passes.definition import node_pass
-from burnish.pipeline.rules.patterns import is_before
+from burnish.pipeline.rules.patterns import is_before, is_movable
 
 _MOVES = (*kinds.VIEWS, "Concat", "Expand", "Gather", "Shape", "Slice")
 _COMPUTES = (*kinds.BROADCASTING, "Abs", "Cast", "Neg", "Not", "ReduceProd", "Size", "Transpose")
@@ -95,7 +95,7 @@ def _inputs_with(size: object, build: Builder) -> list[Value]:
     graph = build.model.graph
     if (by_size := graph.known.get(_inputs_with)) is None:
         by_size = graph.known[_inputs_with] = {}
-        for value in graph.inputs:
+        for value in filter(is_movable, graph.inputs):
             for each in value.shape or ():
                 by_size.setdefault(each, []).append(value)
     inputs: list[Value] = by_size.get(size, [])
@@ -103,7 +103,7 @@ def _inputs_with(size: object, build: Builder) -> list[Value]:
 
 
 def _reads_directly(node: Node, source: Value, build: Builder) -> bool:
-    if node.op.kind == "Shape":
+    if node.op.kind in ("Shape", "Size"):
         return node.inputs[0] is source
     measure = node.inputs[0].produced_by("Shape")
     if measure is None or measure.inputs[0] is not source or node.op.kind == "Concat":

@@ -6,6 +6,7 @@ from burnish.pipeline.graph.nodes import Node, Value
 from burnish.pipeline.passes.builder import Builder
 from burnish.pipeline.passes.definition import node_pass
 from burnish.pipeline.rules.layouts import Region
+from burnish.pipeline.rules.patterns import is_movable
 from burnish.pipeline.rules.rearrangements import Rearrangement, inverse
 from burnish.pipeline.rules.views import reshaped, transposed
 
@@ -40,7 +41,13 @@ def shorten_rearrangements(node: Node, build: Builder) -> Value | None:
 def _rebuild(run: list[Node], freed: int, build: Builder) -> Value | None:
     source, result = run[0].inputs[0], run[-1].output.shape
     transposes = [node for node in run if node.op.kind == "Transpose"]
-    if source.shape is None or result is None or not transposes or 0 in source.shape:
+    if (
+        source.shape is None
+        or result is None
+        or not transposes
+        or 0 in source.shape
+        or not is_movable(source)
+    ):
         return None
     rearrangement = Rearrangement(source.shape)
     for node in transposes:

@@ -8,7 +8,7 @@ from burnish.pipeline.graph.nodes import Value
 from burnish.pipeline.graph.sizes import NonzeroSizes
 from burnish.pipeline.graph.types import Shape
 from burnish.pipeline.passes.builder import Builder
-from burnish.pipeline.rules.patterns import with_axes
+from burnish.pipeline.rules.patterns import is_movable, with_axes
 
 
 def reshaped(build: Builder, source: Value, shape: Shape) -> Value | None:
@@ -16,14 +16,14 @@ def reshaped(build: Builder, source: Value, shape: Shape) -> Value | None:
     current = source.shape
     if current == shape:
         return source
-    if current is not None:
+    if current is not None and is_movable(source):
         if axes := _extra_ones(shape, current):
             return with_axes(build, "Unsqueeze", source, axes)
         if axes := _extra_ones(current, shape):
             return with_axes(build, "Squeeze", source, axes)
     if (target := constant_target(current, shape, build.model.nonzero)) is not None:
         return build.op("Reshape", source, target)
-    if current is not None and len(shape) == 2 and build.opset >= 9:
+    if current is not None and len(shape) == 2 and build.opset >= 9 and is_movable(source):
         for axis in range(len(current) + 1):
             if (sizes.product(current[:axis]), sizes.product(current[axis:])) == shape:
                 return build.op("Flatten", source, axis=axis)

@@ -28,7 +28,8 @@ class Affine:
 
 def storable(exact: Array, like: Array) -> Array | None:
     """The numbers in the type of `like`, unless they overflow in it, or all but vanish."""
-    stored, limits = exact.astype(like.dtype, copy=False), np.finfo(like.dtype)
+    with np.errstate(all="ignore"):
+        stored, limits = exact.astype(like.dtype, copy=False), np.finfo(like.dtype)
     largest = max(float(stored.max(initial=0)), -float(stored.min(initial=0)))
     vanishes = largest < 64 * float(limits.tiny) and bool(exact.any())
     return stored if math.isfinite(largest) and not vanishes else None
@@ -61,6 +62,8 @@ def _rewrite(
         return None
     if any(part is not None and part.size not in (1, count) for part in (affine.scale, affine.shift)):
         return None
+    if biases is not None and node.attribute("beta", 1) != 1:
+        biases = biases * np.float64(node.attribute("beta"))
     has_bias = bias is not None or affine.shift is not None
     new_bias = _new_bias(biases, affine, count, weights) if has_bias else None
     if has_bias and new_bias is None:
@@ -69,14 +72,15 @@ def _rewrite(
     new_bytes = (0 if new_bias is None else new_bias.nbytes) + (0 if affine.scale is None else weights.nbytes)
     if not build.allowance.allows(new_bytes, consumed):
         return None
-    if affine.scale is None:
-        return build.like(node, node.inputs[0], weight, new_bias, *node.inputs[3:])
-    new_weight = scaled(weights, spread(np.broadcast_to(affine.scale, count)))
-    return (
-        None
-        if new_weight is None
-        else build.like(node, node.inputs[0], new_weight, new_bias, *node.inputs[3:])
+    new_weight = (
+        weight if affine.scale is None else scaled(weights, spread(np.broadcast_to(affine.scale, count)))
     )
+    if new_weight is None:
+        return None
+    if node.op.kind == "MatMul" and new_bias is not None:
+        return build.op("Add", build.like(node, node.inputs[0], new_weight), new_bias)
+    unscaled = {"beta": None} if node.attribute("beta", 1) != 1 else {}
+    return build.like(node, node.inputs[0], new_weight, new_bias, *node.inputs[3:], **unscaled)
 
 
 def _into_conv(node: Node, affine: Affine, build: Builder) -> Value | None:
@@ -101,9 +105,10 @@ def _into_matrix(node: Node, affine: Affine, build: Builder) -> Value | None:
     if shape is None or len(shape) < 2 or affine.axis not in (None, -1):
         return None
     if node.op.kind == "MatMul":
-        return None if affine.shift is not None else _rewrite(node, affine, build, shape[-1], np.asarray)
-    if node.attribute("beta") != 1:
-        return None
+        # A MatMul leaves its shift in an Add, which gains something only where that can make a Gemm.
+        if affine.shift is not None and (affine.scale is None or node.output.type.rank != 2):
+            return None
+        return _rewrite(node, affine, build, shape[-1], np.asarray)
     if node.attribute("transB"):
         return _rewrite(node, affine, build, shape[0], lambda scale: scale[:, None])
     return _rewrite(node, affine, build, shape[1], np.asarray)

@@ -1,5 +1,7 @@
 """Shape rules of the operators that compute."""
 
+import re
+
 from burnish.pipeline.graph import kinds, sizes
 from burnish.pipeline.graph.arguments import reduced_axes
 from burnish.pipeline.graph.nodes import Node
@@ -7,11 +9,14 @@ from burnish.pipeline.graph.sizes import Dim, NonzeroSizes
 from burnish.pipeline.graph.types import BOOL, INT32, INT64, Shape, TensorType, tensor_type
 from burnish.pipeline.shapes.registry import FRESH, as_size, broadcast_shapes, like_input, shape_rule
 
+_EINSUM_TERM = re.compile(r"[a-zA-Z]*\.?[a-zA-Z]*")
+"""With a dot for the ellipsis."""
+
 
 @shape_rule(
     *kinds.UNARY,
     *("BatchNormalization", "Clip", "CumSum", "GroupNormalization", "Hardmax", "InstanceNormalization"),
-    *("LayerNormalization", "LogSoftmax", "LpNormalization", "LRN", "PRelu", "ScatterElements", "ScatterND"),
+    *("LayerNormalization", "LogSoftmax", "LpNormalization", "LRN", "ScatterElements", "ScatterND"),
     *("Softmax", "Trilu"),
 )
 def _same(node: Node, _: NonzeroSizes) -> TensorType | None:
@@ -25,7 +30,7 @@ def _dropout(node: Node, _: NonzeroSizes) -> list[TensorType]:
     return [output, mask][: len(node.outputs)]
 
 
-@shape_rule(*kinds.BROADCASTING)
+@shape_rule(*kinds.BROADCASTING, "PRelu")
 def _broadcast(node: Node, _: NonzeroSizes) -> TensorType:
     types = [value.type for value in node.inputs]
     if node.kind in kinds.PREDICATES:
@@ -79,17 +84,56 @@ def _gemm(node: Node, _: NonzeroSizes) -> TensorType:
     return tensor_type(elem_type, [left[bool(node.attribute("transA"))], right[not node.attribute("transB")]])
 
 
+@shape_rule("Einsum")
+def _einsum(node: Node, _: NonzeroSizes) -> TensorType:
+    """onnx's own rule takes a letter's first size, although a size of 1 broadcasts."""
+    left, arrow, result = node.attribute("equation").replace(" ", "").replace("...", ".").partition("->")
+    terms = left.split(",")
+    if len(terms) != len(node.inputs) or not all(map(_EINSUM_TERM.fullmatch, (*terms, result))):
+        return like_input(node, None)
+    parts: dict[str, list[Shape]] = {}
+    for term, value in zip(terms, node.inputs, strict=True):
+        if (shape := value.shape) is None or not (
+            len(shape) >= len(term) - 1 if "." in term else len(shape) == len(term)
+        ):
+            return like_input(node, None)
+        start = 0
+        for letter in term:
+            end = start + (len(shape) - len(term) + 1 if letter == "." else 1)
+            parts.setdefault(letter, []).append(shape[start:end])
+            start = end
+    if not arrow:
+        once = [letter for letter in parts if letter == "." or left.count(letter) == 1]
+        # Runtimes disagree on whether capitals come first.
+        result = "".join(sorted(once)) if left in (left.lower(), left.upper()) else "?"
+    pieces = [broadcast_shapes(parts[letter]) if letter in parts else None for letter in result]
+    return like_input(node, None if None in pieces else [size for piece in pieces for size in piece or ()])
+
+
 @shape_rule("Conv", "ConvInteger")
-def _conv(node: Node, _: NonzeroSizes) -> TensorType:
+def _conv(node: Node, nonzero: NonzeroSizes) -> TensorType:
     source, weight = (value.type for value in node.inputs[:2])
     elem_type = INT32 if node.kind == "ConvInteger" else source.elem_type or weight.elem_type
     if weight.shape is None or len(weight.shape) < 3:
         return tensor_type(elem_type)
     if source.shape is None or len(source.shape) != len(weight.shape):
         return tensor_type(elem_type, [FRESH, weight.shape[0], *[FRESH] * (len(weight.shape) - 2)])
-    return tensor_type(
-        elem_type, [source.shape[0], weight.shape[0], *_windows(node, source.shape, weight.shape[2:])]
-    )
+    counts = _windows(node, source.shape, weight.shape[2:])
+    if node.op.kind == "Conv" and node.graph.parent is None:
+        # Conv fails where its window does not fit even once.
+        for count in counts:
+            if count is not FRESH:
+                nonzero.add(count)
+    return tensor_type(elem_type, [source.shape[0], weight.shape[0], *counts])
+
+
+@shape_rule("ConvTranspose")
+def _conv_transpose(node: Node, _: NonzeroSizes) -> TensorType | None:
+    """With SAME, onnx's own rule counts `output_padding` and onnxruntime does not."""
+    shape = node.inputs[1].shape
+    if not node.attribute("auto_pad").startswith("SAME") or not any(node.attribute("output_padding", ())):
+        return None
+    return like_input(node, None if shape is None else [FRESH] * len(shape))
 
 
 @shape_rule("AveragePool", "LpPool", "MaxPool")
@@ -108,7 +152,7 @@ def _windows(node: Node, source: Shape, kernel: Shape) -> list[Dim]:
     pads = (padding == "NOTSET" and node.attribute("pads")) or (0,) * 2 * rank
     if (len(strides), len(dilations), len(pads)) != (rank, rank, 2 * rank) or min(strides, default=1) < 1:
         return [FRESH] * rank
-    counts = []
+    counts, is_pool = [], node.kind.endswith("Pool")
     for axis, (size, stride) in enumerate(zip(source[2:], strides, strict=True)):
         room = size + pads[axis] + pads[axis + rank] - (kernel[axis] - 1) * dilations[axis] - 1
         count: Dim | None = sizes.floor_divide(room, stride) + 1
@@ -119,6 +163,9 @@ def _windows(node: Node, source: Shape, kernel: Shape) -> list[Dim]:
                 else None
             )
         elif sizes.upper(room) < 0:
+            count = None
+        elif is_pool and stride > 1 and sizes.upper(size - room) > max(sizes.lower(size), 1):
+            # Where the window is wider than the input, onnxruntime may still yield one element.
             count = None
         elif node.attribute("ceil_mode") and stride > 1:
             # Opsets and runtimes disagree on a last window that starts in the padding.

@@ -13,6 +13,8 @@ from burnish.pipeline.graph.types import ABSENT, BOOL, INT32, Array, TensorType
 
 Element = Dim | None
 """None where nothing is known."""
+_MAX_INT32_COEFFICIENT = 2**20
+"""A larger multiple of a size is more likely a hash, which is meant to wrap around, than another size."""
 
 
 def _less(a: Dim, b: Dim) -> Element:
@@ -69,16 +71,16 @@ def follow_elements(node: Node, output: TensorType) -> Sequence[Element] | None:
         return [
             _compute(lambda *factors: sizes.product(factors), operands[0].elements or (), output.elem_type)
         ]
-    if kind not in kinds.ELEMENTWISE:
+    if kind not in _ON_SIZES and kind not in ("Cast", "Where"):
         return None
     rows = zip(*(_broadcast(operand, output) for operand in operands), strict=True)
     if kind == "Where":
         return [(yes if choice else no) if isinstance(choice, int) else None for choice, yes, no in rows]
     if kind == "Cast":
         return [_cast(element, operands[0].elem_type, output.elem_type) for (element,) in rows]
-    if kind in _ON_SIZES and not node.attribute("fmod"):
-        return [_compute(_ON_SIZES[kind], row, output.elem_type) for row in rows]
-    return None
+    return (
+        None if node.attribute("fmod") else [_compute(_ON_SIZES[kind], row, output.elem_type) for row in rows]
+    )
 
 
 def _as_array(operand: TensorType) -> Array:
@@ -106,7 +108,8 @@ def _fits(element: Dim, elem_type: int) -> bool:
     if isinstance(element, int):
         limit = 2**31 if elem_type == INT32 else 2**63
         return -limit <= element < limit
-    return max(map(abs, element.terms.values())) < sizes.MAX_SIZE and not sizes.is_data(element)
+    limit = _MAX_INT32_COEFFICIENT if elem_type == INT32 else sizes.MAX_SIZE
+    return max(map(abs, element.terms.values())) < limit and not sizes.is_data(element)
 
 
 def _compute(function: Callable[..., Element], operands: Sequence[Dim], elem_type: int) -> Element:
