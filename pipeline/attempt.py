@@ -43,27 +43,27 @@ class Converter:
     device: Device
     stopwatch: Stopwatch
 
+    @collector_paused()
     def attempt(self, folder: Path, passes: Sequence[Pass], max_steps: int | None = None) -> Attempt:
         options, stage = self.options, self.stopwatch.stage
-        with collector_paused():
-            with stage("load"):
-                loader = Loader(self.stored, self.device, options.outputs)
-                model = loader.model
-            try:
-                with stage("optimize"):
-                    random = random_outputs(model) if options.verify else frozenset()
-                    run, warnings = self._rewrite(model, passes, max_steps)
-                    elem_types = _elem_types(model) if options.verify else frozenset()
-                with stage("write"):
-                    writer = Writer(model, self.stored, options.order)
-                    wants_side_file = options.external_data or bool(self.stored.locations)
-                    staged = stage_model(folder, writer, external_data=wants_side_file)
-                    counts = writer.operator_counts()
-                contents = describe_contents(staged.digest, staged.total_bytes, counts, staged.side_files)
-                sorting = describe_sorting(loader.sort, writer.levels[model.graph])
-                return Attempt(staged, contents, sorting, run, warnings, elem_types, random)
-            finally:
-                model.close()
+        with stage("load"):
+            loader = Loader(self.stored, self.device, options.outputs)
+            model = loader.model
+        try:
+            with stage("optimize"):
+                random = random_outputs(model) if options.verify else frozenset()
+                run, warnings = self._rewrite(model, passes, max_steps)
+                elem_types = _elem_types(model) if options.verify else frozenset()
+            with stage("write"):
+                writer = Writer(model, self.stored, options.order)
+                wants_side_file = options.external_data or bool(self.stored.locations)
+                staged = stage_model(folder, writer, external_data=wants_side_file)
+                counts = writer.operator_counts()
+            contents = describe_contents(staged.digest, staged.total_bytes, counts, staged.side_files)
+            sorting = describe_sorting(loader.sort, writer.levels[model.graph])
+            return Attempt(staged, contents, sorting, run, warnings, elem_types, random)
+        finally:
+            model.close()
 
     def _rewrite(self, model: Model, passes: Sequence[Pass], max_steps: int | None) -> tuple[Run, list[str]]:
         options = self.options

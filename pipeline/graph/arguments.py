@@ -1,12 +1,13 @@
 """Reading an operator's arguments, whichever opset made them attributes or inputs."""
 
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import NamedTuple
 
 from burnish.pipeline.graph import sizes
 from burnish.pipeline.graph.nodes import Node
 from burnish.pipeline.graph.sizes import MAX_SIZE, Dim
-from burnish.pipeline.graph.types import Shape
+from burnish.pipeline.graph.types import Shape, as_numbers
 
 
 def dims_argument(node: Node, name: str, index: int) -> Shape | None:
@@ -23,9 +24,7 @@ def dims_argument(node: Node, name: str, index: int) -> Shape | None:
 
 def ints_argument(node: Node, name: str, index: int) -> tuple[int, ...] | None:
     """A list of integers: empty if it is left out, None if it is not constant."""
-    dims = dims_argument(node, name, index)
-    numbers = tuple(dim for dim in dims or () if isinstance(dim, int))
-    return numbers if dims is not None and len(numbers) == len(dims) else None
+    return as_numbers(dims_argument(node, name, index))
 
 
 def resolve_axes(axes: Iterable[int] | None, rank: int) -> list[int] | None:
@@ -44,8 +43,11 @@ def axis_of(node: Node, rank: int | None) -> int | None:
 
 def permutation(node: Node) -> tuple[int, ...] | None:
     """A Transpose's `perm`, which by default reverses the axes."""
-    perm: tuple[int, ...] | None = node.attribute("perm")
-    rank = node.inputs[0].type.rank
+    return _checked_permutation(node.op.attributes.get("perm"), node.inputs[0].type.rank)
+
+
+@lru_cache(maxsize=1024)
+def _checked_permutation(perm: tuple[int, ...] | None, rank: int | None) -> tuple[int, ...] | None:
     if perm is None:
         return None if rank is None else tuple(reversed(range(rank)))
     return perm if sorted(perm) == list(range(len(perm) if rank is None else rank)) else None
@@ -81,6 +83,9 @@ class Cut(NamedTuple):
         """The first index and the number of elements that this takes from an axis of this size."""
         if self.step < 0:
             return self._backward_extent(size)
+        if isinstance(size, int) and isinstance(self.start, int) and isinstance(self.end, int):
+            taken = range(size)[self.start : self.end : self.step]
+            return taken.start, len(taken)
         first, stop = _clamp(self.start, size), _clamp(self.end, size)
         if first is None or stop is None:
             return None

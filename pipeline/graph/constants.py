@@ -11,13 +11,18 @@ import numpy as np
 
 from burnish.pipeline.graph.nodes import Value
 from burnish.pipeline.graph.tensor import Tensor
-from burnish.pipeline.graph.types import ELEM_TYPES, Array, TensorType
+from burnish.pipeline.graph.types import ELEM_TYPES, Array
 from burnish.pipeline.limits import MIB
 
 _SAMPLE_BYTES = 256
 _MEMORY_BYTES = 64 * MIB
 _WORTH_SPILLING_BYTES = 4096
 _SEGMENT_BYTES = 1024 * MIB
+
+
+def _sample(elem_type: int, shape: tuple[int, ...], data: bytes | memoryview) -> Hashable:
+    """Most weights differ in their first bytes, so only look-alikes are read whole."""
+    return elem_type, shape, bytes(data[:_SAMPLE_BYTES])
 
 
 class _Spill:
@@ -53,20 +58,12 @@ class Constants:
         self._compared = 0
         self._computed: set[Value] = set()
         self._by_content: dict[Hashable, Value] = {}
-        self._types: dict[Hashable, TensorType] = {}
         self._crowded: set[Hashable] = set()
         self._bytes_in_memory = 0
         self._spill = _Spill()
 
     def add(self, value: Value, tensor: Tensor) -> Value:
-        value.constant = tensor
-        key = (tensor.elem_type, tensor.shape)
-        if (plain := self._types.get(key)) is not None:
-            value.type = plain
-        else:
-            value.type = tensor.infer_type()
-            if value.type.elements is None:
-                self._types[key] = value.type
+        value.constant, value.type = tensor, tensor.infer_type()
         self.values.append(value)
         return value
 
@@ -79,10 +76,9 @@ class Constants:
         """The first constant offered here that equals this one, bit for bit."""
         assert value.constant is not None
         data = value.constant.data()
-        # Most weights differ in their first bytes, so only look-alikes are read whole.
-        sample = (value.type, bytes(data[:_SAMPLE_BYTES]))
+        sample = _sample(value.constant.elem_type, value.constant.shape, data)
         first = self._by_content.setdefault(sample, value)
-        if first is value or len(data) <= _SAMPLE_BYTES - 1:
+        if first is value or len(data) < _SAMPLE_BYTES:
             return first
         if sample not in self._crowded:
             assert first.constant is not None
@@ -92,6 +88,10 @@ class Constants:
 
     def of(self, array: Array) -> Value:
         """The constant with these elements."""
+        if array.nbytes < _SAMPLE_BYTES and array.dtype in ELEM_TYPES:
+            sample = _sample(ELEM_TYPES[array.dtype], array.shape, array.tobytes())
+            if (known := self._by_content.get(sample)) is not None:
+                return known
         is_full = self._bytes_in_memory + array.nbytes > _MEMORY_BYTES
         if is_full and array.nbytes >= _WORTH_SPILLING_BYTES and array.dtype in ELEM_TYPES:
             tensor = Tensor(ELEM_TYPES[array.dtype], array.shape, self._spill.keep(array), array.nbytes)

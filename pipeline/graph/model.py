@@ -126,10 +126,11 @@ class Model:
 
     def close(self) -> None:
         """Cut the reference cycles, which frees a large graph far sooner than the collector would."""
-        for node in self.nodes:
-            node.inputs = node.outputs = None  # type: ignore[assignment]
-            node.graph = None  # type: ignore[assignment]
-        self.graph.members.clear()
-        self.graph.known.clear()
-        self.nodes.clear()
         self.constants.close()
+        nodes, graph = self.nodes, self.graph
+        vars(self).clear()
+        vars(graph).clear()
+        # Each node then goes with its values in one step, while they are in the cache.
+        while nodes:
+            node = nodes.pop()
+            node.inputs = node.outputs = None  # type: ignore[assignment]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 
 import onnx
 from onnx import AttributeProto, NodeProto, helper
@@ -56,7 +56,7 @@ def signature(domain: str, op_type: str, version: int) -> Signature | None:
     defaults = {name: attribute.default_value for name, attribute in attributes.items()}
     return Signature(
         schema,
-        {name: attribute.type.value for name, attribute in attributes.items()},
+        {name: cast(int, attribute.type) for name, attribute in attributes.items()},
         {name: _decode(default) for name, default in defaults.items() if default.type},
         frozenset(name for name, attribute in attributes.items() if attribute.required),
         range(schema.min_input, schema.max_input + 1),

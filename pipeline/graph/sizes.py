@@ -165,7 +165,7 @@ def product(dims: Iterable[Dim]) -> Dim:
             fixed *= dim
         else:
             dynamic = dim * dynamic
-    return dynamic * fixed
+    return dynamic if fixed == 1 else dynamic * fixed
 
 
 def exact_quotient(dividend: Dim, divisor: Dim) -> Dim | None:
@@ -254,6 +254,8 @@ def at_most(small: Dim, large: Dim) -> bool:
 
 
 def minimum(a: Dim, b: Dim) -> Dim:
+    if isinstance(a, int) and isinstance(b, int):
+        return min(a, b)
     if at_most(a, b):
         return a
     if at_most(b, a):
@@ -262,6 +264,8 @@ def minimum(a: Dim, b: Dim) -> Dim:
 
 
 def maximum(a: Dim, b: Dim) -> Dim:
+    if isinstance(a, int) and isinstance(b, int):
+        return max(a, b)
     if at_most(a, b):
         return b
     if at_most(b, a):

@@ -65,7 +65,7 @@ class Tensor:
         if self._payload is None or self.elem_type not in DTYPES:
             array = numpy_helper.to_array(self.proto())
         else:
-            array = np.frombuffer(self.data(), DTYPES[self.elem_type]).reshape(self.shape)
+            array = np.ndarray(self.shape, DTYPES[self.elem_type], self.data())
         # Holding on to a view of a side file would hold a file descriptor.
         if not callable(self._payload):
             self._array = array
@@ -97,4 +97,4 @@ class Tensor:
         plain = tensor_type(self.elem_type, self.shape)
         if not plain.is_shape_tensor:
             return plain
-        return tensor_type(self.elem_type, self.shape, [*map(int, self.array.ravel().tolist())])
+        return tensor_type(self.elem_type, self.shape, self.array.astype(np.int64).ravel().tolist())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Sequence
+from functools import lru_cache
 from typing import Any, TypeAlias, cast
 from weakref import WeakValueDictionary
 
@@ -46,39 +47,39 @@ class TensorType:
     is unknown. `elements` are in row-major order, with booleans as 0 and 1.
     """
 
-    __slots__ = ("__weakref__", "elem_type", "elements", "fixed_shape", "numbers", "shape")
+    __slots__ = (
+        "__weakref__",
+        "elem_type",
+        "elements",
+        "fixed_shape",
+        "is_shape_tensor",
+        "nbytes",
+        "numbers",
+        "rank",
+        "shape",
+    )
 
     def __init__(self, elem_type: int, shape: Shape | None, elements: Shape | None) -> None:
         self.elem_type = elem_type
         self.shape = shape
         self.elements = elements
-        self.fixed_shape = _as_numbers(shape)
+        self.fixed_shape = as_numbers(shape)
         """The shape, if no size in it is dynamic."""
-        self.numbers = _as_numbers(elements)
+        self.numbers = as_numbers(elements)
         """The elements, if none of them is dynamic."""
-
-    @property
-    def rank(self) -> int | None:
-        return None if self.shape is None else len(self.shape)
-
-    @property
-    def is_shape_tensor(self) -> bool:
-        shape = self.fixed_shape
-        return shape is not None and self.elem_type in SHAPE_ELEM_TYPES and math.prod(shape) <= MAX_ELEMENTS
-
-    @property
-    def nbytes(self) -> int | None:
-        if self.fixed_shape is None or self.elem_type not in DTYPES:
-            return None
-        return math.prod(self.fixed_shape) * DTYPES[self.elem_type].itemsize
+        self.rank = None if shape is None else len(shape)
+        count = None if self.fixed_shape is None else math.prod(self.fixed_shape)
+        self.is_shape_tensor = count is not None and elem_type in SHAPE_ELEM_TYPES and count <= MAX_ELEMENTS
+        self.nbytes = None if count is None or elem_type not in DTYPES else count * DTYPES[elem_type].itemsize
 
     def __repr__(self) -> str:
         shape = "" if self.shape is None else f"[{','.join(map(str, self.shape))}]"
         return elem_type_name(self.elem_type) + shape
 
 
-def _as_numbers(dims: Shape | None) -> tuple[int, ...] | None:
-    return None if dims is None or Size in map(type, dims) else cast(tuple[int, ...], dims)
+def as_numbers(dims: Shape | None) -> tuple[int, ...] | None:
+    """The same sizes, if none of them is dynamic."""
+    return None if dims is None or Size in map(type, dims) else cast("tuple[int, ...]", dims)
 
 
 def elem_type_name(elem_type: int) -> str:
@@ -92,8 +93,15 @@ _types: WeakValueDictionary[Hashable, TensorType] = WeakValueDictionary()
 def tensor_type(
     elem_type: int, shape: Sequence[Dim] | None = None, elements: Sequence[Dim] | None = None
 ) -> TensorType:
-    key = (elem_type, None if shape is None else tuple(shape), None if elements is None else tuple(elements))
-    return _types.get(key) or _types.setdefault(key, TensorType(*key))
+    return _interned(
+        elem_type, None if shape is None else tuple(shape), None if elements is None else tuple(elements)
+    )
+
+
+@lru_cache(maxsize=2**14)
+def _interned(elem_type: int, shape: Shape | None, elements: Shape | None) -> TensorType:
+    """The cache is several times faster than the weak table, which alone makes equal types one."""
+    return _types.setdefault((elem_type, shape, elements), TensorType(elem_type, shape, elements))
 
 
 UNKNOWN = tensor_type(0)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 import numpy.typing as npt
@@ -16,6 +18,7 @@ from burnish.pipeline.io.wire import DamagedError, Fields, Ints, Span, parse, sc
 from burnish.pipeline.limits import MAX_SUBGRAPH_DEPTH
 
 Mask = npt.NDArray[np.bool_]
+Item = TypeVar("Item")
 
 NO_NAME = 0
 """The id of the empty name, which marks an optional input or output that is left out."""
@@ -57,6 +60,12 @@ class Runs:
 
     def of(self, row: int) -> list[int]:
         return list(self.ids[self.offsets[row] : self.offsets[row + 1]].tolist())
+
+    def split(self, items: list[Item], rows: Ints) -> Iterator[list[Item]]:
+        """Cut a list that has an item for each id into the runs of these nodes."""
+        return map(
+            items.__getitem__, map(slice, self.offsets[rows].tolist(), self.offsets[rows + 1].tolist())
+        )
 
 
 class Columns:
@@ -173,6 +182,16 @@ class Columns:
         selected = self.records.tag == tag
         return self.records.start[selected], self.records.end[selected]
 
+    @cached_property
+    def _weight_fields(self) -> Fields:
+        return scan(self.data, *self.payloads(tags.GRAPH_INITIALIZER))
+
+    def weights_with(self, tag: int) -> Iterator[Span]:
+        """The initializers that have this field."""
+        starts, ends = self.payloads(tags.GRAPH_INITIALIZER)
+        found = self._weight_fields.message[self._weight_fields.tag == tag]
+        return zip(starts[found].tolist(), ends[found].tolist(), strict=True)
+
     def _declared_names(self) -> list[tuple[Ints, Ints]]:
         """The spans of the names of the inputs, outputs, initializers and sparse initializers."""
         if self.is_function:
@@ -184,7 +203,7 @@ class Columns:
         return [
             inner_spans(self.data, self.payloads(tags.GRAPH_INPUT), tags.VALUE_INFO_NAME),
             inner_spans(self.data, self.payloads(tags.GRAPH_OUTPUT), tags.VALUE_INFO_NAME),
-            inner_spans(self.data, self.payloads(tags.GRAPH_INITIALIZER), tags.TENSOR_NAME),
+            _spans_of(self._weight_fields, tags.TENSOR_NAME, len(self.payloads(tags.GRAPH_INITIALIZER)[0])),
             inner_spans(self.data, sparse_values, tags.TENSOR_NAME),
         ]
 
@@ -222,11 +241,11 @@ class Columns:
     def names(self) -> list[str]:
         return spans.texts(self.data, self._name_starts, self._name_ends)
 
-    def labels(self) -> list[bytes]:
-        """Each node's encoded name, doc string, metadata and unknown fields."""
+    def labels(self, rows: Ints) -> list[bytes]:
+        """These nodes' encoded names, doc strings, metadata and unknown fields."""
         starts, ends = self._label_spans
         bounds = spans.offsets(ends - starts)[self._label_offsets]
-        return spans.slices(spans.join(self.data, starts, ends), bounds[:-1], bounds[1:])
+        return spans.slices(spans.join(self.data, starts, ends), bounds[rows], bounds[rows + 1])
 
     def describe_node(self, row: int) -> str:
         """A node's type and its name, or else that of its first output."""
@@ -283,10 +302,13 @@ def _check_graph_attributes(proto: NodeProto, embedded: list[StoredAttribute]) -
 
 def inner_spans(data: memoryview, messages: tuple[Ints, Ints], tag: int) -> tuple[Ints, Ints]:
     """The payload of one field of each message; empty where the field is missing."""
-    starts, ends = np.zeros_like(messages[0]), np.zeros_like(messages[0])
-    if len(starts):
-        fields = scan(data, *messages)
-        selected = fields.tag == tag
-        owners = fields.message[selected]
-        starts[owners], ends[owners] = fields.start[selected], fields.end[selected]
+    count = len(messages[0])
+    return _spans_of(scan(data, *messages), tag, count) if count else messages
+
+
+def _spans_of(fields: Fields, tag: int, message_count: int) -> tuple[Ints, Ints]:
+    starts, ends = np.zeros((2, message_count), np.int32)
+    selected = fields.tag == tag
+    owners = fields.message[selected]
+    starts[owners], ends[owners] = fields.start[selected], fields.end[selected]
     return starts, ends

@@ -18,7 +18,7 @@ from burnish.pipeline.graph.operator import Operator
 from burnish.pipeline.graph.tensor import Tensor
 from burnish.pipeline.graph.types import UNKNOWN, TensorType, tensor_type
 from burnish.pipeline.io import spans, tags
-from burnish.pipeline.io.columns import NO_NAME, Columns, StoredOperator, inner_spans
+from burnish.pipeline.io.columns import NO_NAME, Columns, Mask, StoredOperator, inner_spans
 from burnish.pipeline.io.functions import Function
 from burnish.pipeline.io.ordering import sort_columns
 from burnish.pipeline.io.stored import StoredModel
@@ -34,11 +34,11 @@ Bindings = Mapping[str, AttributeProto]
 
 @dataclass(frozen=True)
 class _Schedule:
-    """A stored graph's nodes in a valid order, and those of them that nothing needs."""
+    """A stored graph's nodes in a valid order, and which of them an output needs."""
 
     sort: kernels.Toposort
     rows: Ints
-    unreached: frozenset[int]
+    is_needed: Mask
 
 
 class Loader:
@@ -92,8 +92,7 @@ class Loader:
                 [producers[producers >= 0], np.flatnonzero(np.diff(columns.writes.offsets) == 0)]
             )
             is_needed = kernels.reachable(edges.src, edges.dst, columns.node_count, roots, device)
-            unreached = frozenset(np.flatnonzero(~is_needed).tolist())
-            self._schedules[columns] = _Schedule(sort, edges.arrange("keep", sort.levels), unreached)
+            self._schedules[columns] = _Schedule(sort, edges.arrange("keep", sort.levels), is_needed)
         return self._schedules[columns]
 
     def _load_graph(
@@ -167,45 +166,46 @@ class Loader:
 
     def _load_nodes(self, columns: Columns, graph: Graph, values: list[Value], schedule: _Schedule) -> None:
         operators = [self._decode(operator) for operator in columns.operators]
-        operator_ids, labels = columns.operator_ids.tolist(), columns.labels()
-        write_ids, write_offsets = columns.writes.ids.tolist(), columns.writes.offsets.tolist()
-        rows = schedule.rows
-        is_constant = np.array([isinstance(operator, Tensor) for operator in operators], np.bool_)[
+        is_constant = self._load_constant_nodes(columns, operators, values)
+        rows = schedule.rows[~is_constant[schedule.rows]]
+        reads = [*map(values.__getitem__, columns.reads.ids.tolist())]
+        writes = [values[each] if each != NO_NAME else Value("") for each in columns.writes.ids.tolist()]
+        parts = zip(
+            columns.operator_ids[rows].tolist(),
+            columns.reads.split(reads, rows),
+            columns.writes.split(writes, rows),
+            columns.labels(rows),
+            strict=True,
+        )
+        nodes, everything, positions = [], self.model.nodes, self._positions
+        for operator_id, inputs, outputs, label in parts:
+            operator: Operator = operators[operator_id]
+            node = Node(operator, inputs, outputs, label, graph, next(positions))
+            if operator.subgraph_attributes:
+                self._load_subgraphs(columns, columns.operators[operator_id], node, values)
+                node.position = next(positions)
+            nodes.append(node)
+            everything.append(node)
+        graph.members += nodes
+        self.model.unreached += itertools.compress(nodes, (~schedule.is_needed[rows]).tolist())
+
+    def _load_constant_nodes(
+        self, columns: Columns, operators: list[Operator | Tensor], values: list[Value]
+    ) -> Mask:
+        """Make constants of the values that Constant nodes write, and say which nodes those are."""
+        tensors = {index: each for index, each in enumerate(operators) if isinstance(each, Tensor)}
+        is_constant = np.array([index in tensors for index in range(len(operators))], np.bool_)[
             columns.operator_ids
         ]
+        rows = np.flatnonzero(is_constant)
+        written = columns.writes.ids[columns.writes.offsets[rows]]
         constants: dict[int, Value] = {}
-        for row in np.flatnonzero(is_constant).tolist():
-            tensor, value_id = operators[operator_ids[row]], write_ids[write_offsets[row]]
-            if isinstance(tensor, Tensor) and value_id != NO_NAME:
-                if operator_ids[row] not in constants:
-                    constants[operator_ids[row]] = self.model.constants.add(values[value_id], tensor)
-                values[value_id] = constants[operator_ids[row]]
-
-        reads, read_offsets = (
-            [*map(values.__getitem__, columns.reads.ids.tolist())],
-            columns.reads.offsets.tolist(),
-        )
-        writes = [values[value_id] if value_id != NO_NAME else Value("") for value_id in write_ids]
-        positions, unreached, members, everything = (
-            self._positions,
-            schedule.unreached,
-            graph.members,
-            self.model.nodes,
-        )
-        for row in rows[~is_constant[rows]].tolist():
-            operator: Operator = operators[operator_ids[row]]
-            inputs, outputs = (
-                reads[read_offsets[row] : read_offsets[row + 1]],
-                writes[write_offsets[row] : write_offsets[row + 1]],
-            )
-            node = Node(operator, inputs, outputs, labels[row], graph, 0)
-            if operator.subgraph_attributes:
-                self._load_subgraphs(columns, columns.operators[operator_ids[row]], node, values)
-            node.position = next(positions)
-            members.append(node)
-            everything.append(node)
-            if row in unreached:
-                self.model.unreached.append(node)
+        for operator_id, value_id in zip(columns.operator_ids[rows].tolist(), written.tolist(), strict=True):
+            if value_id != NO_NAME:
+                if operator_id not in constants:
+                    constants[operator_id] = self.model.constants.add(values[value_id], tensors[operator_id])
+                values[value_id] = constants[operator_id]
+        return is_constant
 
     def _load_subgraphs(
         self, columns: Columns, operator: StoredOperator, node: Node, values: list[Value]

@@ -7,6 +7,7 @@ import numpy as np
 from burnish.kernels.jit import Loop, worth_compiling
 from burnish.pipeline.io.wire import Ints, text
 
+_WORTH_COPYING_BYTES = 2**22
 _HASH_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -19,6 +20,13 @@ def offsets(counts: Any) -> Ints:
 
 def slices(data: memoryview | bytes | str, starts: Ints, ends: Ints) -> list[Any]:
     return [data[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]
+
+
+def _contents(data: memoryview, starts: Ints, ends: Ints) -> list[bytes | memoryview]:
+    """Short spans are far cheaper to copy out of the buffer under a view than to make views of."""
+    buffer: Any = data.obj
+    copies = len(buffer) == len(data) and (ends - starts).sum() <= _WORTH_COPYING_BYTES
+    return slices(buffer if copies else data, starts, ends)
 
 
 def texts(data: memoryview, starts: Ints, ends: Ints) -> list[str]:
@@ -64,8 +72,8 @@ _NUMBER_SPANS = Loop(_number_spans)
 def number(data: memoryview, starts: Ints, ends: Ints) -> tuple[Ints, Ints]:
     """Give equal contents equal ids, counting up from 0; also return each id's first span."""
     if not worth_compiling(len(starts) // 2):
-        first_of: dict[memoryview, int] = {}
-        contents = enumerate(slices(data, starts, ends))
+        first_of: dict[memoryview | bytes, int] = {}
+        contents = enumerate(_contents(data, starts, ends))
         first = np.array([first_of.setdefault(content, span) for span, content in contents], np.int32)
         firsts = np.fromiter(first_of.values(), np.int32)
         return firsts.searchsorted(first).astype(np.int32), firsts
@@ -91,7 +99,7 @@ _COPY_SPANS = Loop(_copy_spans)
 def join(data: memoryview, starts: Ints, ends: Ints) -> bytes:
     """The spans' contents, end to end."""
     if not worth_compiling(len(starts) // 4):
-        return b"".join(slices(data, starts, ends))
+        return b"".join(_contents(data, starts, ends))
     joined = np.empty(int((ends - starts).sum()), np.uint8)
     _COPY_SPANS.compiled(np.frombuffer(data, np.uint8), starts, ends, joined)
     return joined.tobytes()

@@ -10,7 +10,6 @@ from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 
-import numpy as np
 from onnx import FunctionProto, ModelProto, TensorProto
 
 from burnish.pipeline.errors import BadInputError
@@ -22,6 +21,7 @@ from burnish.pipeline.io.functions import Function, FunctionKey, Functions
 from burnish.pipeline.io.wire import DamagedError, Span, parse, split_off, text, walk
 from burnish.pipeline.limits import MAX_FILE_BYTES, MIB
 from burnish.pipeline.report import Contents
+from burnish.pipeline.timing import collector_paused
 
 WORTH_A_THREAD_BYTES = 4 * MIB
 
@@ -43,6 +43,7 @@ class StoredModel:
             raise
 
     @classmethod
+    @collector_paused()
     def open(cls, path: Path) -> StoredModel:
         require_file(path)
         return cls(map_file(path), path)
@@ -144,10 +145,7 @@ def digest_of(pieces: Iterable[bytes | memoryview], files: Iterable[Path] = ()) 
 
 def _tensors_with_a_location(columns: Columns) -> Iterator[Span]:
     if not columns.is_function:
-        starts, ends = columns.payloads(tags.GRAPH_INITIALIZER)
-        _, flag_ends = inner_spans(columns.data, (starts, ends), tags.TENSOR_LOCATION)
-        flagged = np.flatnonzero(flag_ends)
-        yield from zip(starts[flagged].tolist(), ends[flagged].tolist(), strict=True)
+        yield from columns.weights_with(tags.TENSOR_LOCATION)
         sparse = inner_spans(
             columns.data, columns.payloads(tags.GRAPH_SPARSE_INITIALIZER), tags.SPARSE_VALUES
         )

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -17,7 +18,6 @@ AnyMessage = TypeVar("AnyMessage", bound=Message)
 
 VARINT, FIXED64, DELIMITED, FIXED32 = 0, 1, 2, 5
 _DAMAGED, _FULL = -1, -2
-_ONE_BYTE = [bytes([number]) for number in range(128)]
 
 
 class DamagedError(BadInputError):
@@ -32,13 +32,17 @@ def tag(number: int, wire_type: int = DELIMITED) -> int:
 
 
 def varint(number: int) -> bytes:
-    if number < 128:
-        return _ONE_BYTE[number]
-    return bytes([number & 127 | 128]) + varint(number >> 7)
+    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + varint(number >> 7)
+
+
+@lru_cache(maxsize=4096)
+def prefix(field_tag: int, length: int) -> bytes:
+    """What stands before a payload of this length."""
+    return varint(field_tag) + varint(length)
 
 
 def field(field_tag: int, payload: bytes) -> bytes:
-    return varint(field_tag) + varint(len(payload)) + payload
+    return prefix(field_tag, len(payload)) + payload
 
 
 def parse(kind: type[AnyMessage], encoded: bytes | memoryview) -> AnyMessage:

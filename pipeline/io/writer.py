@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from operator import attrgetter
@@ -24,7 +25,7 @@ from burnish.pipeline.io.pieces import Piece, inline_tensor, nested
 from burnish.pipeline.io.reorder import Reorderer
 from burnish.pipeline.io.stored import StoredModel
 from burnish.pipeline.io.tensors import read_tensor
-from burnish.pipeline.io.wire import Ints, Span, field, parse, varint
+from burnish.pipeline.io.wire import Ints, Span, field, parse, prefix
 from burnish.pipeline.options import Order
 
 Placements = dict[Tensor, list[tuple[str, str]]]
@@ -64,15 +65,15 @@ class Writer:
     def _arrange(self, graph: Graph) -> list[Value]:
         """Order a graph and its subgraphs; return the computed outer values that they read."""
         nodes = sorted(graph.nodes(), key=attrgetter("position"))
-        rows = {node: row for row, node in enumerate(nodes)}
+        rows: dict[Node | None, int] = dict(zip(nodes, itertools.count()))
         reads = [node.inputs for node in nodes]
         for node in [node for node in nodes if node.subgraphs]:
             reads[rows[node]] = node.inputs + [
                 value for inner in node.subgraphs for value in self._arrange(inner)
             ]
-        values = [value for inputs in reads for value in inputs]
-        src = np.array([rows.get(value.producer, -1) for value in values], np.int32)  # type: ignore[arg-type]
-        dst = np.arange(len(nodes), dtype=np.int32).repeat([*map(len, reads)])
+        values = [*itertools.chain.from_iterable(reads)]
+        src = np.fromiter(map(rows.get, map(attrgetter("producer"), values), itertools.repeat(-1)), np.int32)
+        dst = np.arange(len(nodes), dtype=np.int32).repeat(np.fromiter(map(len, reads), np.intp))
         inner, outer = src >= 0, np.flatnonzero(src < 0).tolist()
         variables = [slot for slot in outer if values[slot].constant is None and values[slot].name]
         readers = dst[[slot for slot in variables if values[slot] not in graph.defaults]]
@@ -120,7 +121,6 @@ class Writer:
     def _graph(self, graph: Graph, placements: Placements) -> list[Piece]:
         pieces: list[Piece] = []
         records: list[bytes] = []
-        node_tag = varint(tags.GRAPH_NODE)
         for node in self._nodes[graph]:
             encoded = _encode_node(node)
             if node.subgraphs:
@@ -128,7 +128,7 @@ class Writer:
                 pieces += nested(tags.GRAPH_NODE, [encoded, *self._subgraph_attributes(node, placements)])
                 records = []
             else:
-                records += (node_tag, varint(len(encoded)), encoded)
+                records += (prefix(tags.GRAPH_NODE, len(encoded)), encoded)
         pieces += (b"".join(records), graph.header.SerializeToString())
         for value, tensor in self._weights[graph]:
             pieces += nested(tags.GRAPH_INITIALIZER, _encode_tensor(tensor, value.name or "", placements))

@@ -27,7 +27,7 @@ NodeRule: TypeAlias = "Callable[[Node, Builder], NodeResult]"
 GraphRule: TypeAlias = "Callable[[Graph, Builder], Outcome | None]"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Pass:
     name: str
     documentation: str
@@ -39,14 +39,14 @@ class Pass:
         return self.documentation.partition("\n")[0]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class NodePass(Pass):
     rule: NodeRule
     kinds: frozenset[str]
     fusion: bool
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class GraphPass(Pass):
     rule: GraphRule
     early: bool

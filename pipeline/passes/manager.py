@@ -7,6 +7,7 @@ import itertools
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from operator import attrgetter
 
 from burnish.pipeline.errors import BurnishError, PassError
@@ -58,6 +59,13 @@ class _Rules(dict[str, tuple[NodePass, ...]]):
         return self[kind]
 
 
+@lru_cache(maxsize=4)
+def _tables(passes: tuple[NodePass, ...]) -> tuple[_Rules, _Rules, _Rules]:
+    """The plain passes, the fusions, and both. The jobs of a batch share them."""
+    plain, fusions = ([each for each in passes if each.fusion == fusion] for fusion in (False, True))
+    return _Rules(plain), _Rules(fusions), _Rules(plain + fusions)
+
+
 class PassManager:
     """A round is a sweep of the plain node passes, a sweep of the fusions, and then the graph passes.
 
@@ -67,10 +75,8 @@ class PassManager:
     def __init__(self, model: Model, passes: Sequence[Pass], *, explain: bool = False) -> None:
         self._model = model
         self._build = Builder(model, self._revisit, explain=explain)
-        node_passes = [each for each in passes if isinstance(each, NodePass)]
-        self._plain = _Rules(each for each in node_passes if not each.fusion)
-        self._fusions = _Rules(each for each in node_passes if each.fusion)
-        self._both = _Rules(sorted(node_passes, key=attrgetter("fusion")))
+        node_passes = tuple(each for each in passes if isinstance(each, NodePass))
+        self._plain, self._fusions, self._both = _tables(node_passes)
         self._graph_passes = [each for each in passes if isinstance(each, GraphPass)]
         self._heap: list[tuple[int, int, Node]] = []
         self._tickets = itertools.count()

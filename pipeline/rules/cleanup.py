@@ -54,7 +54,11 @@ def merge_equal_nodes(node: Node, build: Builder) -> list[Value] | None:
         twin = _outer_twin(key, graph) or node
     if twin is node or operator.kind in _NEVER_MERGED:
         return None
-    if not twin.alive or twin.position > node.position or Counter(twin.inputs) != Counter(node.inputs):
+    # The twin may have been given other inputs since it was noted.
+    is_equal = twin.inputs == node.inputs or (
+        operator.kind in COMMUTATIVE and twin.inputs == node.inputs[::-1]
+    )
+    if not twin.alive or twin.position > node.position or not is_equal:
         graph.known[key] = node
         if twin.alive and twin.graph is graph:
             build.revisit([twin])

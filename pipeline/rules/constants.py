@@ -22,11 +22,14 @@ def fold_constants(node: Node, build: Builder) -> list[Value] | None:
             return None
     if not node.op.is_pure or node.op.kind in _LEFT_ALONE:
         return None
-    given = [value for value in node.inputs if value.constant is not None]
-    if not given or any(value.constant and value.constant.nbytes > MAX_COMPUTED_BYTES for value in given):
-        return None
-    arrays = [array for value in given if (array := value.array) is not None]
-    if len(arrays) < len(given) or (nbytes := largest_result(node)) is None:
+    given, arrays = [], []
+    for value in node.inputs:
+        if value.constant is not None:
+            if value.constant.nbytes > MAX_COMPUTED_BYTES or (array := value.array) is None:
+                return None
+            given.append(value)
+            arrays.append(array)
+    if not given or (nbytes := largest_result(node)) is None:
         return None
     if not build.allowance.allows(nbytes, given):
         # Once a weight's other readers are gone, the result takes its place at no cost.
