@@ -1,0 +1,93 @@
+"""The operator tests that ship with onnx, each as it is and with its inputs as initializers."""
+
+import re
+import warnings
+
+import numpy as np
+import onnx
+import pytest
+from onnx import numpy_helper
+from onnx.backend.test.case.node import collect_testcases
+
+import burnish
+from tests.pipeline.rules.behaviour import session
+
+ROUNDED_TOO_OFTEN = re.compile(
+    r"test_(attention_4d_causal_fp16|logsoftmax_small_log_probability_float16_axis_-?\d)_expanded(_ver18)?"
+)
+"""Known to fail: folding rounds each float16 step, and onnxruntime only the last of a run."""
+
+
+@pytest.fixture(scope="module")
+def cases():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # The cases overflow and divide by zero on purpose.
+        return collect_testcases()
+
+
+def as_it_is(model, feed):
+    return model, feed
+
+
+def with_initializers(model, feed):
+    """Sequences and optionals cannot be initializers, so they stay inputs."""
+    fixed = onnx.ModelProto()
+    fixed.CopyFrom(model)
+    fixed.graph.ClearField("input")
+    fixed.ir_version = max(model.ir_version, 4)
+    for port in model.graph.input:
+        if port.type.HasField("tensor_type"):
+            fixed.graph.initializer.append(numpy_helper.from_array(feed[port.name], port.name))
+        else:
+            fixed.graph.input.append(port)
+    return fixed, {port.name: feed[port.name] for port in fixed.graph.input}
+
+
+def _plain(data):
+    if isinstance(data, onnx.TensorProto):
+        return numpy_helper.to_array(data)
+    return np.asarray(data) if isinstance(data, np.generic | int | float) else data
+
+
+def _assert_expected(got, wanted, case):
+    if isinstance(wanted, list | tuple):
+        for one, other in zip(got, wanted, strict=True):
+            _assert_expected(one, _plain(other), case)
+    elif wanted is not None and wanted.dtype.kind == "f":
+        np.testing.assert_allclose(got, wanted, case.rtol, case.atol, strict=True)
+    else:
+        np.testing.assert_array_equal(got, wanted, strict=wanted is None or wanted.dtype.kind not in "OU")
+
+
+def _fault(model, feed, expected, case):
+    """Why a model does not give the expected outputs in onnxruntime, or None if it does."""
+    try:
+        _assert_expected(session(model).run(None, feed), expected, case)
+    except Exception as error:  # onnxruntime's errors share no base class.
+        return error
+    return None
+
+
+@pytest.mark.parametrize("variant", [as_it_is, with_initializers])
+def test_results_give_the_expected_outputs_wherever_the_originals_do(cases, variant):
+    faults, changed, right = {}, 0, 0
+    for case in cases:
+        inputs, expected = case.data_sets[0]
+        names = [port.name for port in case.model.graph.input]
+        model, feed = variant(case.model, dict(zip(names, map(_plain, inputs), strict=True)))
+        try:
+            result = burnish.optimize(model, verify=False)
+        except Exception as error:
+            faults[case.name] = error
+            continue
+        changed += result.report.changed
+        if (fault := _fault(result.model, feed, expected, case)) is None:
+            right += 1
+        elif _fault(model, feed, expected, case) is None:
+            faults[case.name] = fault
+    print(f"{len(cases)} cases: {changed} changed, {right} right in onnxruntime, {len(faults)} faults")
+    if variant is with_initializers:
+        assert all(faults.pop(case.name, None) for case in cases if ROUNDED_TOO_OFTEN.fullmatch(case.name))
+    assert not faults, "\n".join(f"{name}: {fault}" for name, fault in faults.items())
+    assert changed > len(cases) // 5
+    assert right > len(cases) // 2
