@@ -113,7 +113,7 @@ def test_a_name_that_is_not_text_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "reference", ["", "ftp://127.0.0.1/a.onnx", "s3:///a.onnx", "s3:/bucket/a", "s3://a b/c"]
+    "reference", ["", "ftp://127.0.0.1/a.onnx", "s3:///a.onnx", "s3:/bucket/a", "s3://a b/c", "s3://../c"]
 )
 def test_what_is_no_place(reference):
     with pytest.raises(StoreError):

@@ -11,7 +11,7 @@ from burnish.workers.storage.local import LocalPlace
 from burnish.workers.storage.place import Place
 
 _SCHEMES = ("s3", "gs", "az")
-_BUCKET = re.compile(r"[\w.*?\[\]-]+", re.ASCII)
+_BUCKET = re.compile(r"(?!\.)[\w.*?\[\]-]+", re.ASCII)
 _URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+]*)://([^/]*)(.*)", re.DOTALL)
 
 
