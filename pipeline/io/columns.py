@@ -54,9 +54,12 @@ class Runs:
     ids: Ints
     offsets: Ints
 
+    def lengths(self) -> Ints:
+        return self.offsets[1:] - self.offsets[:-1]
+
     def rows(self) -> Ints:
         """The node that each id belongs to."""
-        return np.arange(len(self.offsets) - 1, dtype=np.int32).repeat(np.diff(self.offsets))
+        return np.arange(len(self.offsets) - 1, dtype=np.int32).repeat(self.lengths())
 
     def of(self, row: int) -> list[int]:
         return list(self.ids[self.offsets[row] : self.offsets[row + 1]].tolist())

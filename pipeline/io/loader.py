@@ -88,10 +88,8 @@ class Loader:
             edges, sort = sort_columns(columns, device)
             producers = columns.producers[targets]
             # A node with no outputs is there for some effect of its own.
-            roots = np.concatenate(
-                [producers[producers >= 0], np.flatnonzero(np.diff(columns.writes.offsets) == 0)]
-            )
-            is_needed = kernels.reachable(edges.src, edges.dst, columns.node_count, roots, device)
+            roots = np.concatenate([producers[producers >= 0], np.flatnonzero(columns.writes.lengths() == 0)])
+            is_needed = edges.needed_by(roots, device)
             self._schedules[columns] = _Schedule(sort, edges.arrange("keep", sort.levels), is_needed)
         return self._schedules[columns]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -36,6 +37,19 @@ class Dependencies:
         is_computed = producers >= 0
         return cls(producers[is_computed], rows[is_computed], columns.node_count, rows[is_input[values]])
 
+    @cached_property
+    def is_in_order(self) -> bool:
+        return bool((self.src < self.dst).all())
+
+    def needed_by(self, roots: Ints, device: Device) -> Mask:
+        """The roots and all that they depend on, in a graph without cycles."""
+        is_read = np.zeros(self.node_count, np.bool_)
+        is_read[self.src] = is_read[roots] = True
+        if is_read.all():
+            return is_read
+        is_needed: Mask = kernels.reachable(self.src, self.dst, self.node_count, roots, device)
+        return is_needed
+
     def sort(self, device: Device) -> kernels.Toposort:
         try:
             return kernels.toposort(self.src, self.dst, self.node_count, device=device)
@@ -51,7 +65,7 @@ class Dependencies:
             follows_inputs = kernels.reachable(self.dst, self.src, self.node_count, self.input_readers, "cpu")
             return np.argsort(2 * levels.astype(np.int64) + ~follows_inputs, kind="stable").astype(np.int32)
         stored = np.arange(self.node_count, dtype=np.int32)
-        return stored if (self.src < self.dst).all() else kernels.order_from_targets(*graph, stored)
+        return stored if self.is_in_order else kernels.order_from_targets(*graph, stored)
 
 
 def weight_mask(columns: Columns, outer: Mask | bool = False) -> Mask:

@@ -14,7 +14,7 @@ _HASH_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 def offsets(counts: Any) -> Ints:
     """Where each run starts, and the last one ends, when runs of these lengths lie end to end."""
     result = np.zeros(len(counts) + 1, np.int32)
-    np.cumsum(counts, out=result[1:])
+    np.add.accumulate(counts, out=result[1:])
     return result
 
 
@@ -30,6 +30,8 @@ def _contents(data: memoryview, starts: Ints, ends: Ints) -> list[bytes | memory
 
 
 def texts(data: memoryview, starts: Ints, ends: Ints) -> list[str]:
+    if not len(starts):
+        return []
     joined, bounds = join(data, starts, ends), offsets(ends - starts)
     if joined.isascii():
         return slices(joined.decode(), bounds[:-1], bounds[1:])

@@ -165,7 +165,8 @@ def scan(data: memoryview, starts: Ints, ends: Ints) -> Fields:
     """Find the fields of the messages at these spans of `data`."""
     buffer = np.frombuffer(data, np.uint8)
     expected = 6 * len(starts)
-    capacity = max(expected, 2**14)
+    # No field is shorter than two bytes, which keeps the table of a small subgraph small.
+    capacity = max(expected, min(int(ends.sum() - starts.sum()) // 2, 2**14))
     while True:
         table = np.empty(5 * capacity, np.int32)
         count = _SCAN.run(expected, buffer, starts, ends, table, capacity)

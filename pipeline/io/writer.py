@@ -78,13 +78,15 @@ class Writer:
         variables = [slot for slot in outer if values[slot].constant is None and values[slot].name]
         readers = dst[[slot for slot in variables if values[slot] not in graph.defaults]]
         dependencies = Dependencies(src[inner], dst[inner], len(nodes), readers)
-        try:
-            self.levels[graph] = dependencies.sort("cpu").levels
-        except kernels.CycleError as error:
-            raise ConversionError(f"a pass made a cycle through {nodes[error.cycle[0]]}") from error
-        self._nodes[graph] = [
-            nodes[row] for row in dependencies.arrange(self._order, self.levels[graph]).tolist()
-        ]
+        stays = self._order == "keep" and dependencies.is_in_order
+        if not stays or graph.parent is None:
+            try:
+                self.levels[graph] = levels = dependencies.sort("cpu").levels
+            except kernels.CycleError as error:
+                raise ConversionError(f"a pass made a cycle through {nodes[error.cycle[0]]}") from error
+            if not stays:
+                nodes = [nodes[row] for row in dependencies.arrange(self._order, levels).tolist()]
+        self._nodes[graph] = nodes
         return [values[slot] for slot in variables]
 
     def _place_weights(self) -> dict[Graph, list[tuple[Value, Tensor]]]:
