@@ -129,11 +129,15 @@ def _conv(node: Node, nonzero: NonzeroSizes) -> TensorType:
 
 @shape_rule("ConvTranspose")
 def _conv_transpose(node: Node, _: NonzeroSizes) -> TensorType | None:
-    """With SAME, onnx's own rule counts `output_padding` and onnxruntime does not."""
-    shape = node.inputs[1].shape
-    if not node.attribute("auto_pad").startswith("SAME") or not any(node.attribute("output_padding", ())):
+    """onnx's own rule counts `output_padding` with SAME, and loses axes to a small `output_shape`."""
+    (source, weight), given = (value.shape for value in node.inputs[:2]), node.attribute("output_shape")
+    is_padded = any(node.attribute("output_padding", ()))
+    if not given and not (is_padded and node.attribute("auto_pad").startswith("SAME")):
         return None
-    return like_input(node, None if shape is None else [FRESH] * len(shape))
+    if source is None or weight is None or not len(source) == len(weight) >= 3:
+        return like_input(node, None)
+    spatial = given if len(given or ()) == len(weight) - 2 else [FRESH] * (len(weight) - 2)
+    return like_input(node, [source[0], weight[1] * node.attribute("group"), *spatial])
 
 
 @shape_rule("AveragePool", "LpPool", "MaxPool")
