@@ -7,7 +7,7 @@ import numpy as np
 from onnx import helper
 
 from burnish.pipeline.graph.nodes import Node
-from burnish.pipeline.graph.types import ABSENT, Array
+from burnish.pipeline.graph.types import ABSENT, ELEM_TYPES, Array
 from burnish.pipeline.shapes.fallback import standalone_node
 
 _IR_VERSION = 10
@@ -37,9 +37,9 @@ class Runtime:
 
     def run(self, node: Node, arrays: list[Array]) -> list[Array] | None:
         """The node's outputs, given its inputs that are present; None if it cannot be run."""
-        key = node.op, *[value.type.elem_type for value in node.inputs]
+        key = node.op, *[value.type is ABSENT for value in node.inputs], *[array.dtype for array in arrays]
         if key not in self._sessions:
-            self._sessions[key] = _prepare(node)
+            self._sessions[key] = _prepare(node, arrays)
         session, names = self._sessions[key]
         if session is None:
             return None
@@ -51,20 +51,19 @@ class Runtime:
         return results if all(isinstance(result, np.ndarray) for result in results) else None
 
 
-def _prepare(node: Node) -> tuple[Any, list[str]]:
+def _prepare(node: Node, arrays: list[Array]) -> tuple[Any, list[str]]:
     proto = standalone_node(node)
     proto.output[:] = [f"y{slot}" for slot in range(len(node.outputs))]
-    present = [
-        (name, value)
-        for name, value in zip(proto.input, node.inputs, strict=True)
-        if value.type is not ABSENT
-    ]
+    names = [name for name in proto.input if name]
     graph = helper.make_graph(
         [proto],
         "fold",
-        [helper.make_tensor_value_info(name, value.type.elem_type, None) for name, value in present],
+        [
+            helper.make_tensor_value_info(name, ELEM_TYPES[array.dtype], None)
+            for name, array in zip(names, arrays, strict=True)
+        ],
         [helper.make_empty_tensor_value_info(name) for name in proto.output],
     )
     imports = [helper.make_opsetid(proto.domain, node.op.version)]
     model = helper.make_model(graph, ir_version=_IR_VERSION, opset_imports=imports)
-    return _session(model.SerializeToString()), [name for name, _ in present]
+    return _session(model.SerializeToString()), names

@@ -1,6 +1,5 @@
 """The operator tests that ship with onnx, each as it is and with its inputs as initializers."""
 
-import re
 import warnings
 
 import numpy as np
@@ -11,11 +10,6 @@ from onnx.backend.test.case.node import collect_testcases
 
 import burnish
 from tests.pipeline.rules.behaviour import session
-
-ROUNDED_TOO_OFTEN = re.compile(
-    r"test_(attention_4d_causal_fp16|logsoftmax_small_log_probability_float16_axis_-?\d)_expanded(_ver18)?"
-)
-"""Known to fail: folding rounds each float16 step, and onnxruntime only the last of a run."""
 
 
 @pytest.fixture(scope="module")
@@ -86,8 +80,6 @@ def test_results_give_the_expected_outputs_wherever_the_originals_do(cases, vari
         elif _fault(model, feed, expected, case) is None:
             faults[case.name] = fault
     print(f"{len(cases)} cases: {changed} changed, {right} right in onnxruntime, {len(faults)} faults")
-    if variant is with_initializers:
-        assert all(faults.pop(case.name, None) for case in cases if ROUNDED_TOO_OFTEN.fullmatch(case.name))
     assert not faults, "\n".join(f"{name}: {fault}" for name, fault in faults.items())
     assert changed > len(cases) // 5
     assert right > len(cases) // 2
