@@ -15,10 +15,11 @@ from burnish.pipeline.io.writer import Writer
 from burnish.pipeline.limits import MAX_ROUNDS
 from burnish.pipeline.options import Device, Options
 from burnish.pipeline.original import random_outputs
+from burnish.pipeline.passes import inlining
 from burnish.pipeline.passes.definition import Pass
 from burnish.pipeline.passes.manager import PassManager, Run
 from burnish.pipeline.report import Contents, Sorting
-from burnish.pipeline.requests import fp16, inlining, interface, opset, pinning
+from burnish.pipeline.requests import fp16, interface, opset, pinning
 from burnish.pipeline.timing import Stopwatch, collector_paused
 
 

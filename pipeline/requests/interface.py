@@ -8,7 +8,7 @@ from burnish.pipeline.graph.model import Model
 from burnish.pipeline.graph.nodes import Graph
 from burnish.pipeline.graph.types import TensorType
 from burnish.pipeline.io.wire import parse
-from burnish.pipeline.requests.inlining import drop_dead_nodes
+from burnish.pipeline.passes.inlining import drop_dead_nodes
 
 
 def freeze_initializers(model: Model) -> None:

@@ -11,8 +11,8 @@ from burnish.pipeline.graph.nodes import Node, Value
 from burnish.pipeline.graph.operator import Operator, OperatorTable, standard_domain
 from burnish.pipeline.graph.sizes import Dim
 from burnish.pipeline.graph.types import ABSENT, DTYPES
+from burnish.pipeline.passes.inlining import adopt_order, drop_dead_nodes, inline_functions
 from burnish.pipeline.requests.adapter import NotConvertibleError, Operand, adapt, carried_over, require_types
-from burnish.pipeline.requests.inlining import adopt_order, drop_dead_nodes, inline_functions
 from burnish.pipeline.requests.opset_functions import opset_of
 from burnish.pipeline.shapes.fallback import standalone_node
 from burnish.pipeline.shapes.inference import Inference

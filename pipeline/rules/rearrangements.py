@@ -7,10 +7,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from burnish.pipeline.graph import sizes
 from burnish.pipeline.graph.sizes import Dim
 from burnish.pipeline.graph.types import Shape
+
+Step = tuple[Shape | None, tuple[int, ...] | None]
+"""A Transpose's input shape and permutation, where they are known."""
 
 
 @dataclass(eq=False)
@@ -31,7 +35,17 @@ class Plan:
         return 1 + (self.shape != source) + (tuple(self.shape[axis] for axis in self.perm) != result)
 
 
-class Rearrangement:
+@lru_cache(maxsize=1024)
+def shortest_plan(source: Shape, transposes: tuple[Step, ...], result: Shape) -> Plan | None:
+    """Cached, since every layer of a model asks the same."""
+    rearrangement = _Rearrangement(source)
+    for shape, perm in transposes:
+        if shape is None or perm is None or not rearrangement.transpose(shape, perm):
+            return None
+    return rearrangement.best_plan(result)
+
+
+class _Rearrangement:
     def __init__(self, source: Shape) -> None:
         self._source = source
         self._stored = [_Factor(size) for size in source if size != 1]

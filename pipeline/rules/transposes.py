@@ -7,7 +7,7 @@ from burnish.pipeline.passes.builder import Builder
 from burnish.pipeline.passes.definition import node_pass
 from burnish.pipeline.rules.layouts import Region
 from burnish.pipeline.rules.patterns import is_movable
-from burnish.pipeline.rules.rearrangements import Rearrangement, inverse
+from burnish.pipeline.rules.rearrangements import inverse, shortest_plan
 from burnish.pipeline.rules.views import reshaped, transposed
 
 _MOVES = (*kinds.VIEWS, "Transpose")
@@ -40,25 +40,15 @@ def shorten_rearrangements(node: Node, build: Builder) -> Value | None:
 
 def _rebuild(run: list[Node], freed: int, build: Builder) -> Value | None:
     source, result = run[0].inputs[0], run[-1].output.shape
-    transposes = [node for node in run if node.op.kind == "Transpose"]
-    if (
-        source.shape is None
-        or result is None
-        or not transposes
-        or 0 in source.shape
-        or not is_movable(source)
-    ):
+    if source.shape is None or result is None or (freed == 1 and source.shape != result):
         return None
-    rearrangement = Rearrangement(source.shape)
-    for node in transposes:
-        shape, perm = node.inputs[0].shape, permutation(node)
-        if shape is None or perm is None or not rearrangement.transpose(shape, perm):
-            return None
-    plan = rearrangement.best_plan(result)
-    if (
-        plan.node_count(source.shape, result) >= freed
-        or (value := reshaped(build, source, plan.shape)) is None
-    ):
+    steps = [(node.inputs[0].shape, permutation(node)) for node in run if node.op.kind == "Transpose"]
+    if not steps or 0 in source.shape or not is_movable(source):
+        return None
+    plan = shortest_plan(source.shape, tuple(steps), result)
+    if plan is None or plan.node_count(source.shape, result) >= freed:
+        return None
+    if (value := reshaped(build, source, plan.shape)) is None:
         return None
     return reshaped(build, transposed(build, value, plan.perm), result)
 
