@@ -33,25 +33,25 @@ class Runtime:
     """Keeps one session per operator and input types."""
 
     def __init__(self) -> None:
-        self._sessions: dict[object, tuple[Any, list[str]]] = {}
+        self._sessions: dict[object, tuple[Any, list[str], list[str]]] = {}
 
     def run(self, node: Node, arrays: list[Array]) -> list[Array] | None:
         """The node's outputs, given its inputs that are present; None if it cannot be run."""
         key = node.op, *[value.type is ABSENT for value in node.inputs], *[array.dtype for array in arrays]
         if key not in self._sessions:
             self._sessions[key] = _prepare(node, arrays)
-        session, names = self._sessions[key]
+        session, names, outputs = self._sessions[key]
         if session is None:
             return None
         aligned = [array if array.flags.aligned else array.copy() for array in arrays]
         try:
-            results = session.run(None, dict(zip(names, aligned, strict=True)))
+            results = session.run(outputs, dict(zip(names, aligned, strict=True)))
         except Exception:  # The model would fail here too, if this node ever ran.
             return None
         return results if all(isinstance(result, np.ndarray) for result in results) else None
 
 
-def _prepare(node: Node, arrays: list[Array]) -> tuple[Any, list[str]]:
+def _prepare(node: Node, arrays: list[Array]) -> tuple[Any, list[str], list[str]]:
     proto = standalone_node(node)
     proto.output[:] = [f"y{slot}" for slot in range(len(node.outputs))]
     names = [name for name in proto.input if name]
@@ -66,4 +66,4 @@ def _prepare(node: Node, arrays: list[Array]) -> tuple[Any, list[str]]:
     )
     imports = [helper.make_opsetid(proto.domain, node.op.version)]
     model = helper.make_model(graph, ir_version=_IR_VERSION, opset_imports=imports)
-    return _session(model.SerializeToString()), names
+    return _session(model.SerializeToString()), names, [*proto.output]

@@ -88,19 +88,25 @@ class Constants:
 
     def of(self, array: Array) -> Value:
         """The constant with these elements."""
-        if array.nbytes < _SAMPLE_BYTES and array.dtype in ELEM_TYPES:
-            sample = _sample(ELEM_TYPES[array.dtype], array.shape, array.tobytes())
-            if (known := self._by_content.get(sample)) is not None:
-                return known
+        if array.nbytes < _SAMPLE_BYTES and (elem_type := ELEM_TYPES.get(array.dtype)):
+            data = array.tobytes()
+            sample = _sample(elem_type, array.shape, data)
+            if (known := self._by_content.get(sample)) is None:
+                tensor = Tensor(elem_type, array.shape, data, len(data))
+                known = self._by_content[sample] = self._add_computed(tensor)
+            return known
         is_full = self._bytes_in_memory + array.nbytes > _MEMORY_BYTES
         if is_full and array.nbytes >= _WORTH_SPILLING_BYTES and array.dtype in ELEM_TYPES:
             tensor = Tensor(ELEM_TYPES[array.dtype], array.shape, self._spill.keep(array), array.nbytes)
         else:
             tensor = Tensor.of(array)
             self._bytes_in_memory += array.nbytes
+        return self.first_equal(self._add_computed(tensor))
+
+    def _add_computed(self, tensor: Tensor) -> Value:
         value = self.add(Value(None), tensor)
         self._computed.add(value)
-        return self.first_equal(value)
+        return value
 
     def close(self) -> None:
         self._spill.close()

@@ -105,12 +105,13 @@ class PassManager:
         nodes = list(model.nodes)
         for run.rounds in range(1, MAX_ROUNDS + 1):
             steps_before = run.steps
-            self._sweep(nodes, _STALE, self._plain)
+            self._sweep(nodes, self._plain)
             if run.rounds == 1:
                 # The first sweep went in order, so every node has seen the changes before it.
-                nodes = sorted([node for node in model.nodes if node.alive], key=attrgetter("position"))
+                nodes = model.nodes
                 model.touched.clear()
-            self._sweep([node for node in nodes if self._fusions[node.op.kind]], _WAITING, self._both)
+            fusions = self._fusions
+            self._sweep(_enlist([n for n in nodes if n.alive and fusions[n.op.kind]], _WAITING), self._both)
             self._run_graph_passes(self._graph_passes)
             if run.steps == steps_before:
                 run.converged = True
@@ -129,7 +130,7 @@ class PassManager:
             expanded.update(readers)
             found.update(readers)
             values = [value for node in readers for value in node.outputs]
-        return sorted([node for node in found if node.alive], key=attrgetter("position"))
+        return _enlist([node for node in found if node.alive], _STALE)
 
     def _revisit(self, nodes: list[Node]) -> None:
         for node in nodes:
@@ -137,11 +138,8 @@ class PassManager:
                 heapq.heappush(self._heap, (node.position, next(self._tickets), node))
             node.queued = _STALE
 
-    def _sweep(self, nodes: list[Node], mark: int, stale_rules: _Rules) -> None:
+    def _sweep(self, nodes: list[Node], stale_rules: _Rules) -> None:
         heap, visit = self._heap, self._visit
-        for node in nodes:
-            if node.queued == _IDLE:
-                node.queued = mark
         self._run.visits += len(nodes)
         for node in nodes:
             while heap and heap[0][0] < node.position:
@@ -188,7 +186,7 @@ class PassManager:
             for old, new in zip(node.outputs, result, strict=True):
                 if new is not None:
                     build.replace(old, new)
-        self._conclude(each, described, min(build.edits, 1) or int(result is Outcome.CHANGED))
+        self._conclude(each, described, 1 if build.edits or result is Outcome.CHANGED else 0)
         build.anchor = node
         return not node.alive
 
@@ -224,6 +222,14 @@ class PassManager:
             build.notes.clear()
         if run.steps >= self._max_steps:
             raise _OutOfStepsError
+
+
+def _enlist(nodes: list[Node], mark: int) -> list[Node]:
+    """Mark nodes as waiting for a sweep, and put them in its order."""
+    for node in nodes:
+        if node.queued == _IDLE:
+            node.queued = mark
+    return sorted(nodes, key=attrgetter("position"))
 
 
 def _failure(who: str, where: str, error: Exception) -> PassError:

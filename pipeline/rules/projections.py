@@ -44,13 +44,15 @@ def _projection(node: Node) -> _Projection | None:
 def merge_projections(node: Node, build: Builder) -> None:
     """MatMuls or Gemms of one value with constant weights are one, followed by a Split."""
     source = node.inputs[0]
-    if not 1 < source.uses <= MAX_SIBLINGS or source.type.rank is None or (own := _projection(node)) is None:
+    if not 1 < source.uses <= MAX_SIBLINGS or source.type.rank is None:
         return
     siblings = [
         n
         for n in source.readers()
         if n.op.kind == node.op.kind and n.graph is node.graph and n.inputs[0] is source
     ]
+    if len(siblings) < 2 or (own := _projection(node)) is None:
+        return
     siblings.sort(key=attrgetter("position"))
     group = [
         each

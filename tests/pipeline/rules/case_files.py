@@ -55,8 +55,8 @@ def build(inputs, nodes, opset):
     nodes = _ARGUMENTS.sub(lambda found: f"({_LITERAL.sub(name_of, found[1])})", nodes)
     ports, bracket, weights = inputs.partition(" <")
     imports = f'"": {opset or 17}, "local": 1, "com.microsoft": 1'
-    text = f"<ir_version: 10, opset_import: [{imports}]> g {ports} => (){bracket}{weights} {{\n{nodes}\n}}\n{functions}"
-    model = onnx.parser.parse_model(text)
+    graph = f"g {ports} => (){bracket}{weights} {{\n{nodes}\n}}"
+    model = onnx.parser.parse_model(f"<ir_version: 10, opset_import: [{imports}]> {graph}\n{functions}")
     model.graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in constants.items())
     outputs = sorted(name for node in model.graph.node for name in node.output if re.fullmatch(r"y\d?", name))
     model.graph.output.extend(map(helper.make_empty_tensor_value_info, outputs))
