@@ -6,7 +6,6 @@ python -m benchmarks.chaos [--jobs N] [--kills N] [--seed N] [--json]
 """
 
 import argparse
-import hashlib
 import json
 import os
 import random
@@ -20,6 +19,7 @@ from contextlib import suppress
 
 import onnx
 import psutil
+from blake3 import blake3
 
 from benchmarks.fleet_parts import conclude, program, temporary_fleet
 from burnish.workers.batch import Batch
@@ -94,7 +94,7 @@ def is_right(out: Prefix, name: str) -> bool:
         model, report = out.get(name), json.loads(out.get(f"{name}.json"))
     except FileNotFoundError:
         return False
-    if hashlib.sha256(model).hexdigest() != report["result"]["digest"]:
+    if blake3(model).hexdigest() != report["result"]["digest"]:
         return False
     [offset] = onnx.load_from_string(model).graph.initializer
     return onnx.numpy_helper.to_array(offset) == int(name.partition("/")[0]) + 1

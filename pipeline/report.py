@@ -18,7 +18,7 @@ class Contents(_Record):
     """What a source or a result holds."""
 
     digest: str
-    """SHA-256, in hex, of the file followed by its side files in the order of their locations."""
+    """BLAKE3, in hex, of the file followed by its side files in the order of their locations."""
     bytes: int
     """The size of the file and its side files."""
     nodes: int

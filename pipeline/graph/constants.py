@@ -1,6 +1,5 @@
 """The constants of one model: each stored once, and large computed ones kept out of memory."""
 
-import hashlib
 import mmap
 import os
 import tempfile
@@ -8,6 +7,7 @@ from collections.abc import Hashable
 from typing import IO
 
 import numpy as np
+from blake3 import blake3
 
 from burnish.pipeline.graph.nodes import Value
 from burnish.pipeline.graph.tensor import Tensor
@@ -83,8 +83,8 @@ class Constants:
         if sample not in self._crowded:
             assert first.constant is not None
             self._crowded.add(sample)
-            self._by_content[sample, hashlib.sha256(first.constant.data()).digest()] = first
-        return self._by_content.setdefault((sample, hashlib.sha256(data).digest()), value)
+            self._by_content[sample, blake3(first.constant.data()).digest()] = first
+        return self._by_content.setdefault((sample, blake3(data).digest()), value)
 
     def of(self, array: Array) -> Value:
         """The constant with these elements."""

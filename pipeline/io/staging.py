@@ -1,6 +1,5 @@
 """Putting a result on disk so that it is whole or absent."""
 
-import hashlib
 import itertools
 import os
 import shutil
@@ -91,8 +90,7 @@ def _write_side_file(folder: Path, tensors: Iterable[Tensor]) -> Placements:
 
 
 def copy_side_file(source: Path, folder: Path) -> str:
-    with source.open("rb") as file:
-        name = _side_file_name(hashlib.file_digest(file, "sha256").hexdigest())
+    name = _side_file_name(digest_of([], [source]))
     shutil.copyfile(source, folder / name)
     return name
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +9,7 @@ from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 
+from blake3 import blake3
 from onnx import FunctionProto, ModelProto, TensorProto
 
 from burnish.pipeline.errors import BadInputError
@@ -133,7 +133,8 @@ def require_file(path: Path) -> None:
 
 
 def digest_of(pieces: Iterable[bytes | memoryview], files: Iterable[Path] = ()) -> str:
-    digest = hashlib.sha256()
+    # SHA-256 would take longer than all the rest of a conversion on a CPU without instructions for it.
+    digest = blake3()
     for piece in pieces:
         digest.update(piece)
     for path in files:

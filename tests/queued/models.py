@@ -1,12 +1,12 @@
 """Small models to queue, and what a stored result must satisfy."""
 
-import hashlib
 import json
 from pathlib import Path
 
 import numpy as np
 import onnx
 import onnxruntime
+from blake3 import blake3
 
 SAMPLES = Path(__file__).parent.parent / "models"
 
@@ -42,7 +42,7 @@ def read_report(result):
 def assert_matches_report(result):
     contents = read_report(result)["result"]
     files = [result, *(result.parent / name for name in contents["side_files"])]
-    assert hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest() == contents["digest"]
+    assert blake3(b"".join(file.read_bytes() for file in files)).hexdigest() == contents["digest"]
 
 
 def assert_tiny_result(result, offset=1.0):

@@ -1,10 +1,10 @@
-import hashlib
 import json
 import os
 
 import numpy as np
 import onnx
 import pytest
+from blake3 import blake3
 from onnx import numpy_helper
 
 import burnish
@@ -52,7 +52,7 @@ def test_weights_in_one_file_or_many_travel_with_the_result(job, one_file, tmp_p
     assert files_in(target.parent) == sorted([*report.result.side_files, "m.onnx", "m.onnx.json"])
     assert_computes_two_layers(target)
     stored = b"".join((target.parent / name).read_bytes() for name in ("m.onnx", *report.result.side_files))
-    assert (report.result.digest, report.result.bytes) == (hashlib.sha256(stored).hexdigest(), len(stored))
+    assert (report.result.digest, report.result.bytes) == (blake3(stored).hexdigest(), len(stored))
 
 
 def test_a_side_file_is_named_by_its_digest_and_small_weights_stay_inside(tmp_path):
@@ -64,7 +64,7 @@ def test_a_side_file_is_named_by_its_digest_and_small_weights_stay_inside(tmp_pa
     result = burnish.optimize(model, external_data=True)
     result.save(tmp_path / "m.onnx")
     [name] = result.report.result.side_files
-    assert name == hashlib.sha256((tmp_path / name).read_bytes()).hexdigest()[:32] + ".data"
+    assert name == blake3((tmp_path / name).read_bytes()).hexdigest()[:32] + ".data"
     stored = onnx.load(tmp_path / "m.onnx", load_external_data=False).graph.initializer
     assert {tensor.name: bool(tensor.external_data) for tensor in stored} == {"w": True, "b": False}
     assert result.model.graph.initializer[0].raw_data == model.graph.initializer[0].raw_data
