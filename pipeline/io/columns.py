@@ -96,9 +96,8 @@ class Columns:
         self._label_spans = fields.record_start[is_label], fields.end[is_label]
         self._label_offsets = self._offsets(fields, is_label)
         input_offsets, output_offsets = self._offsets(fields, is_input), self._offsets(fields, is_output)
-        self.operator_ids, self.operators = self._read_operators(
-            fields, is_operator, np.diff(input_offsets), np.diff(output_offsets), depth
-        )
+        counts = input_offsets[1:] - input_offsets[:-1], output_offsets[1:] - output_offsets[:-1]
+        self.operator_ids, self.operators = self._read_operators(fields, is_operator, *counts, depth)
 
         reads = fields.start[is_input], fields.end[is_input]
         writes = fields.start[is_output], fields.end[is_output]
@@ -305,11 +304,12 @@ def _check_graph_attributes(proto: NodeProto, embedded: list[StoredAttribute]) -
 
 def inner_spans(data: memoryview, messages: tuple[Ints, Ints], tag: int) -> tuple[Ints, Ints]:
     """The payload of one field of each message; empty where the field is missing."""
-    count = len(messages[0])
-    return _spans_of(scan(data, *messages), tag, count) if count else messages
+    return _spans_of(scan(data, *messages), tag, len(messages[0]))
 
 
 def _spans_of(fields: Fields, tag: int, message_count: int) -> tuple[Ints, Ints]:
+    if not message_count:
+        return fields.start, fields.end
     starts, ends = np.zeros((2, message_count), np.int32)
     selected = fields.tag == tag
     owners = fields.message[selected]

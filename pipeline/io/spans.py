@@ -25,8 +25,10 @@ def slices(data: memoryview | bytes | str, starts: Ints, ends: Ints) -> list[Any
 def _contents(data: memoryview, starts: Ints, ends: Ints) -> list[bytes | memoryview]:
     """Short spans are far cheaper to copy out of the buffer under a view than to make views of."""
     buffer: Any = data.obj
-    copies = len(buffer) == len(data) and (ends - starts).sum() <= _WORTH_COPYING_BYTES
-    return slices(buffer if copies else data, starts, ends)
+    firsts, lasts = starts.tolist(), ends.tolist()
+    if len(buffer) != len(data) or sum(lasts) - sum(firsts) > _WORTH_COPYING_BYTES:
+        buffer = data
+    return [buffer[start:end] for start, end in zip(firsts, lasts, strict=True)]
 
 
 def texts(data: memoryview, starts: Ints, ends: Ints) -> list[str]:

@@ -163,10 +163,12 @@ class Fields:
 
 def scan(data: memoryview, starts: Ints, ends: Ints) -> Fields:
     """Find the fields of the messages at these spans of `data`."""
+    if not len(starts):
+        return Fields(starts, starts, starts, starts, starts)
     buffer = np.frombuffer(data, np.uint8)
     expected = 6 * len(starts)
     # No field is shorter than two bytes, which keeps the table of a small subgraph small.
-    capacity = max(expected, min(int(ends.sum() - starts.sum()) // 2, 2**14))
+    capacity = max(expected, min((ends.item(-1) - starts.item(0)) // 2, 2**14))
     while True:
         table = np.empty(5 * capacity, np.int32)
         count = _SCAN.run(expected, buffer, starts, ends, table, capacity)

@@ -31,6 +31,8 @@ from burnish.pipeline.options import Order
 Placements = dict[Tensor, list[tuple[str, str]]]
 """The `external_data` entries of the tensors that are not written into the model."""
 
+_RECORDS_PER_PIECE = 1024
+"""Until they are joined, records take several times the memory of their bytes."""
 _SHORT = 128
 _INPUT_PREFIXES = [bytes([tags.NODE_INPUT, length]) for length in range(_SHORT)]
 _OUTPUT_PREFIXES = [bytes([tags.NODE_OUTPUT, length]) for length in range(_SHORT)]
@@ -131,6 +133,9 @@ class Writer:
                 records = []
             else:
                 records += (prefix(tags.GRAPH_NODE, len(encoded)), encoded)
+                if len(records) >= _RECORDS_PER_PIECE:
+                    pieces.append(b"".join(records))
+                    records = []
         pieces += (b"".join(records), graph.header.SerializeToString())
         for value, tensor in self._weights[graph]:
             pieces += nested(tags.GRAPH_INITIALIZER, _encode_tensor(tensor, value.name or "", placements))

@@ -95,6 +95,8 @@ class PassManager:
             for node in sorted(self._model.nodes, key=attrgetter("position")):
                 if node.alive:
                     self._build.inference.infer(node)
+        # It has an entry for each node, and the writer can use that memory.
+        self._model.graph.known.clear()
         return self._run
 
     def _repeat(self) -> None:
