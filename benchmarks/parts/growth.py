@@ -25,7 +25,7 @@ def measure(settings: Settings) -> Figures:
     size = settings.size(10_000, quick=100)
     figures = Figures((size, 10 * size), {shape: [] for shape in awkward.SHAPES})
     source, result = settings.scratch / "source.onnx", settings.scratch / "result.onnx"
-    with Contender("burnish", settings.time_limit, settings.passes) as contender:
+    with Contender("burnish", options=settings.passes) as contender:
         # The larger go first: they load the compiled loops, so that both sizes run the same code.
         for n in reversed(figures.sizes):
             for shape, timings in figures.shapes.items():

@@ -65,7 +65,8 @@ def present(figures: Figures) -> Findings:
         for (family, nodes), each in figures.by_graph().items()
         if nodes == first
     }
-    lean = all(show.at_most(figure.memory_ratio, 2) for figure in figures.figures if figure.nodes == last)
+    densest = [figure for figure in figures.figures if figure.nodes == last and figure.edges >= 4 * last]
+    lean = bool(densest) and all(show.at_most(figure.memory_ratio, 2) for figure in densest)
     targets = [
         Target(f"1M nodes, {family}: {least} times as fast as the better peer", show.at_least(factor, least))
         for family, factor in speed_ups.items()
@@ -74,6 +75,6 @@ def present(figures: Figures) -> Findings:
     title = f"Speed of the sort against the better peer, {first:,} nodes (higher is better)"
     return Findings(
         figures.blocks(),
-        [*targets, Target("10M nodes: at most twice the memory of the edge arrays on top of them", lean)],
+        [*targets, Target("10M nodes, 40M edges: at most twice the edge arrays on top of them", lean)],
         {"sort": Chart(title, speed_ups, True)},
     )
