@@ -4,20 +4,24 @@ PYTHON ?= python3
 # Extras of pyproject.toml that `make test` installs, and more arguments for pytest or the benchmarks.
 TEST_EXTRAS ?= test
 ARGS ?=
+# One more than there are cores, since many tests wait for servers and leases.
+TEST_PROCESSES ?= $(shell $(PYTHON) -c 'import os; print(min(os.cpu_count() + 1, 8))')
 
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(CURDIR)/.tools/bin:$(PATH)
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint docs bench
+.PHONY: demo test test-tools lint docs bench
 
 demo: .venv/installed
 	@scripts/install-tools redis-server
 	$(BIN)/burnish run examples --out out/demo
 
-test: $(TEST_EXTRAS:%=.venv/installed-%)
+test: $(TEST_EXTRAS:%=.venv/installed-%) test-tools
+	$(BIN)/pytest --numprocesses $(TEST_PROCESSES) --dist worksteal $(ARGS)
+
+test-tools:
 	@scripts/install-tools redis-server weed docker-compose kubectl chromium g++
-	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 lint: .venv/installed-lint
 	$(BIN)/ruff check

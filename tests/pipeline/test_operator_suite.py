@@ -4,7 +4,6 @@ import warnings
 
 import numpy as np
 import onnx
-import pytest
 from onnx import numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 
@@ -12,8 +11,7 @@ import burnish
 from tests.pipeline.rules.behaviour import session
 
 
-@pytest.fixture(scope="module")
-def cases():
+def _cases():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The cases overflow and divide by zero on purpose.
         return collect_testcases()
@@ -62,8 +60,14 @@ def _fault(model, feed, expected, case):
     return None
 
 
-@pytest.mark.parametrize("variant", [as_it_is, with_initializers])
-def test_results_give_the_expected_outputs_wherever_the_originals_do(cases, variant):
+def test_results_give_the_expected_outputs_wherever_the_originals_do():
+    # One test for both variants, since each test process would have to build the cases anew.
+    cases = _cases()
+    _check(cases, as_it_is)
+    _check(cases, with_initializers)
+
+
+def _check(cases, variant):
     faults, changed, right = {}, 0, 0
     for case in cases:
         inputs, expected = case.data_sets[0]
