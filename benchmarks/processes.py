@@ -19,9 +19,8 @@ from benchmarks.optimizers import seconds_to_optimize
 from benchmarks.settings import PATIENCE, SMALL_MODEL
 
 SAMPLE_SECONDS = 0.005
-SECONDS_OF_REPEATS = 3.0
-SECONDS_OF_ONE_RUN = 12.0
-"""A shorter first run is always repeated, since loading code may have been a large share of it."""
+SECONDS_OF_REPEATS = 12.0
+"""Work is repeated until it has taken this long, since loading code may be a large share of a first run."""
 
 
 @dataclass
@@ -123,7 +122,7 @@ class Contender(Child):
         if timing.seconds is None:
             return timing
         times = [timing.seconds]
-        while len(times) < repeats and sum(times) < (SECONDS_OF_REPEATS if times[1:] else SECONDS_OF_ONE_RUN):
+        while len(times) < repeats and sum(times) < SECONDS_OF_REPEATS:
             again = self._once(source, target, self.limit)
             if again.seconds is None:
                 return again
