@@ -14,7 +14,14 @@ from burnish.pipeline.graph.types import FLOAT, FLOAT16
 from burnish.pipeline.passes.builder import Builder
 from burnish.pipeline.passes.definition import node_pass
 from burnish.pipeline.rules.arithmetic import clip_bounds
-from burnish.pipeline.rules.patterns import constant_operand, fits_within, is_about, scalar, scalar_operand
+from burnish.pipeline.rules.patterns import (
+    constant_operand,
+    fits_within,
+    is_about,
+    only_reader,
+    scalar,
+    scalar_operand,
+)
 
 _MAX_DEPTH = 4
 _MAX_STEPS = 6
@@ -70,7 +77,7 @@ def _product_with(gate: Value, base: Value, coefficient: float) -> Node | None:
     """The node that computes `coefficient * base * gate`, if that is all that the gate is used for."""
     value = gate
     for _ in range(_MAX_DEPTH):
-        if value.uses != 1 or (node := value.readers()[0]).op.kind not in ("Div", "Mul"):
+        if (node := only_reader(value, "Div", "Mul")) is None:
             return None
         if (product := _Product.of(node, base)) is not None and product.equals(coefficient, base, gate):
             return node
@@ -125,7 +132,7 @@ def _shifted(curve: Value) -> tuple[Value, float, float] | None:
     """The `scale * curve + shift` that is all that a curve is used for, with its scale and its shift."""
     value = curve
     for _ in range(2):
-        if value.uses != 1 or (node := value.readers()[0]).op.kind not in ("Add", "Div", "Mul", "Sub"):
+        if (node := only_reader(value, "Add", "Div", "Mul", "Sub")) is None:
             return None
         if constant_operand(node) is None or (line := _polynomial(value := node.output, curve)) is None:
             return None
@@ -162,7 +169,7 @@ def fuse_hard_swish(node: Node, build: Builder) -> None:
         return
     height = bounds[1]
     slope, offset = (1 / height, 0.0) if is_clip else (node.attribute("alpha"), node.attribute("beta"))
-    scaling = gate.readers()[0] if gate.uses == 1 and gate.readers()[0].op.kind in ("Div", "Mul") else None
+    scaling = only_reader(gate, "Div", "Mul")
     if scaling is None and height != 1:
         return
     lines = [

@@ -12,6 +12,7 @@ from burnish.pipeline.passes.definition import node_pass
 from burnish.pipeline.rules.patterns import (
     constant_operand,
     fits_within,
+    only_reader,
     same_shape,
     scalar,
     scalar_operand,
@@ -88,7 +89,7 @@ def invert_comparisons(node: Node, build: Builder) -> Value | None:
 def absorb_negation(node: Node, build: Builder) -> None:
     """`a + -b` is `a - b`, and `a - -b` is `a + b`."""
     negated = node.outputs[0]
-    if negated.uses != 1 or (reader := negated.readers()[0]).op.kind not in ("Add", "Sub"):
+    if (reader := only_reader(negated, "Add", "Sub")) is None:
         return
     is_first = reader.inputs[0] is negated
     if reader.op.kind == "Add" or not is_first:
@@ -101,12 +102,12 @@ def absorb_negation(node: Node, build: Builder) -> None:
 def divide_by_root(node: Node, build: Builder) -> None:
     """`a * (1 / sqrt(b))` is `a / sqrt(b)`, the form in which runtimes recognize a normalization."""
     root = node.output
-    if root.uses != 1 or (inverse := root.readers()[0]).op.kind not in ("Div", "Reciprocal"):
+    if (inverse := only_reader(root, "Div", "Reciprocal")) is None:
         return
     numerator = inverse.inputs[0]
     if inverse.op.kind == "Div" and not (scalar(numerator) == 1 and fits_within(numerator, root)):
         return
-    if inverse.output.uses == 1 and (product := inverse.output.readers()[0]).op.kind == "Mul":
+    if (product := only_reader(inverse.output, "Mul")) is not None:
         build.anchor = product
         build.replace(
             product.output, build.op("Div", product.inputs[product.inputs[0] is inverse.output], root)

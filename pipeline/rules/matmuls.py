@@ -7,7 +7,7 @@ from burnish.pipeline.graph.sizes import Dim
 from burnish.pipeline.graph.types import FLOATS, Shape
 from burnish.pipeline.passes.builder import Builder
 from burnish.pipeline.passes.definition import node_pass
-from burnish.pipeline.rules.patterns import fits_within
+from burnish.pipeline.rules.patterns import fits_within, only_reader
 from burnish.pipeline.rules.views import reshaped
 
 
@@ -22,11 +22,7 @@ def _is_plain_product(node: Node) -> bool:
 def fuse_gemm(node: Node, build: Builder) -> None:
     """A product of two matrices and the Add after it are a Gemm."""
     product = node.outputs[0]
-    if (
-        product.uses != 1
-        or (addition := product.readers()[0]).op.kind != "Add"
-        or not _is_plain_product(node)
-    ):
+    if (addition := only_reader(product, "Add")) is None or not _is_plain_product(node):
         return
     addend = addition.inputs[addition.inputs[0] is product]
     if addition.graph is node.graph and fits_within(addend, product):

@@ -10,7 +10,7 @@ from burnish.pipeline.graph.nodes import Node, Value
 from burnish.pipeline.graph.types import DTYPES, FLOAT, FLOAT16, Shape
 from burnish.pipeline.passes.builder import Builder
 from burnish.pipeline.passes.definition import node_pass
-from burnish.pipeline.rules.patterns import fits_within, scalar, scalar_operand
+from burnish.pipeline.rules.patterns import fits_within, only_reader, scalar, scalar_operand
 from burnish.pipeline.rules.views import reshaped
 
 # tf2onnx writes a mean over all axes after the second as a pool.
@@ -72,17 +72,13 @@ def _spellings(shape: Shape, source: Value) -> list[Shape]:
     return [(1,) * extra + shape for extra in range((source.type.rank or 0) - len(shape) + 1)]
 
 
-def _only_reader(value: Value, *kinds: str) -> Node | None:
-    return reader if value.uses == 1 and (reader := value.readers()[0]).op.kind in kinds else None
-
-
 def _other(node: Node, value: Value) -> Value:
     return node.inputs[node.inputs[0] is value]
 
 
 def _step(value: Value, kind: str, shape: Shape) -> tuple[Value, Value] | None:
     """The output and the weight of a Mul or an Add that is all that the value is used for."""
-    reader = _only_reader(value, kind)
+    reader = only_reader(value, kind)
     if reader is None or value.producer is None or reader.graph is not value.producer.graph:
         return None
     weight = _other(reader, value)
@@ -93,7 +89,7 @@ def _ending(root: Value, is_inverse: bool, centred: Value, mean: Node | None) ->
     """Where the deviation, or its inverse, is applied."""
     factor, scale = root, None
     if not is_inverse:
-        division = _only_reader(root, "Div", "Reciprocal")
+        division = only_reader(root, "Div", "Reciprocal")
         if division is None or division.inputs[-1] is not root:
             return None
         factor, numerator = division.output, division.inputs[0]
@@ -101,10 +97,10 @@ def _ending(root: Value, is_inverse: bool, centred: Value, mean: Node | None) ->
             return _Ending(factor)
         if numerator is not root and not (scalar(numerator) == 1 and fits_within(numerator, root)):
             scale = numerator
-    product = _only_reader(factor, "Mul")
+    product = only_reader(factor, "Mul")
     if product is not None and scale is None and _other(product, factor) is not centred:
         factor, scale = product.output, _other(product, factor)
-        product = _only_reader(factor, "Mul")
+        product = only_reader(factor, "Mul")
     if product is not None:
         return _Ending(product.output, scale) if _other(product, factor) is centred else None
     return _multiplied_out(factor, scale, mean) if mean and factor.uses == 2 else None
@@ -116,7 +112,7 @@ def _multiplied_out(factor: Value, scale: Value | None, mean: Node) -> _Ending |
     scaled, offset = products.get(mean.inputs[0]), products.get(mean.output)
     if scaled is None or offset is None:
         return None
-    total, difference = _only_reader(scaled, "Add"), _only_reader(offset, "Sub")
+    total, difference = only_reader(scaled, "Add"), only_reader(offset, "Sub")
     if total is None or difference is None or difference.inputs[1] is not offset:
         return None
     return _Ending(total.output, scale, difference.inputs[0]) if difference.output in total.inputs else None

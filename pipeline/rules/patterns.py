@@ -36,6 +36,11 @@ def is_about(number: float | None, expected: float, value: Value) -> bool:
     return number is not None and abs(number - expected) <= precision * abs(expected)
 
 
+def only_reader(value: Value, *kinds: str) -> Node | None:
+    """The node that reads a value, if it is read just once and by one of these standard operators."""
+    return reader if value.uses == 1 and (reader := value.readers()[0]).op.kind in kinds else None
+
+
 def constant_operand(node: Node) -> tuple[Value, Value] | None:
     """The variable and the constant input of a node that has one of each, in either order."""
     first, second = node.inputs

@@ -9,7 +9,7 @@ from burnish.pipeline.graph.nodes import Node, Value
 from burnish.pipeline.graph.types import Array
 from burnish.pipeline.passes.builder import Builder
 from burnish.pipeline.passes.definition import node_pass
-from burnish.pipeline.rules.patterns import MAX_SIBLINGS, constant_operand, float_array, split
+from burnish.pipeline.rules.patterns import MAX_SIBLINGS, constant_operand, float_array, only_reader, split
 
 
 class _Projection(NamedTuple):
@@ -29,7 +29,7 @@ def _projection(node: Node) -> _Projection | None:
     if node.attribute("alpha", 1) != 1 or node.attribute("beta", 1) != 1:
         return None
     weights = weights.T if node.attribute("transB") else weights
-    if bias is None and result.uses == 1 and (addition := result.readers()[0]).op.kind == "Add":
+    if bias is None and (addition := only_reader(result, "Add")) is not None:
         operands = constant_operand(addition)
         if operands is not None and operands[1].shape == weights.shape[1:] and addition.graph is node.graph:
             bias, result = operands[1], addition.output
