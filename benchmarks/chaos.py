@@ -22,7 +22,7 @@ import psutil
 from blake3 import blake3
 
 from benchmarks.fleet_parts import conclude, program, temporary_fleet
-from burnish.workers.batch import Batch
+from burnish.workers.submit.batch import Batch
 from tests.queued.fleet import Fleet, Worker
 from tests.queued.models import tiny_model, write_models
 from tests.queued.servers import S3, Prefix, isolated_environment, until

@@ -15,8 +15,8 @@ import numpy.typing as npt
 import onnx
 from onnx import TensorProto, helper
 
-from burnish.pipeline.io import tags
-from burnish.pipeline.io.wire import varint
+from burnish.pipeline.io.wire import tags
+from burnish.pipeline.io.wire.fields import varint
 
 MOST_NODES = 18_000_000
 """With more, the file would pass protobuf's limit of 2 GiB."""

@@ -16,8 +16,8 @@ from benchmarks.parts.models import Figures, Model
 from benchmarks.processes import Child, Timing, time_command
 from benchmarks.samples import fault_in, outputs, samples
 from benchmarks.settings import ROOT, Settings
+from burnish.pipeline.driver.sorting import sort_file
 from burnish.pipeline.options import Options
-from burnish.pipeline.sorting import sort_file
 
 
 @pytest.mark.parametrize("shape", awkward.SHAPES)

@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, field_validator
 
 from burnish.pipeline.options import Options
-from burnish.workers.summary import Entry, Figures
+from burnish.workers.reporting.summary import Entry, Figures
 
 Kind = Literal["convert", "sort"]
 

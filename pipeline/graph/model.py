@@ -15,7 +15,7 @@ from burnish.pipeline.graph.sizes import NonzeroSizes
 from burnish.pipeline.graph.types import ABSENT
 
 if TYPE_CHECKING:
-    from burnish.pipeline.io.functions import Function, Functions
+    from burnish.pipeline.io.read.functions import Function, Functions
 
 _WIDE_NODE = 16
 

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from burnish.pipeline.folding.evaluator import Evaluator
+from burnish.pipeline.analysis.evaluator import Evaluator
+from burnish.pipeline.analysis.inference import Inference
 from burnish.pipeline.graph.model import Model
 from burnish.pipeline.graph.nodes import Node, Value
 from burnish.pipeline.graph.operator import Operator, signature
 from burnish.pipeline.passes.allowance import Allowance
-from burnish.pipeline.shapes.inference import Inference
 
 Operand = Value | npt.NDArray[Any] | Sequence[int] | None
 """A value, an array or a list of int64 to make a constant of, or None for an input left out."""

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from burnish.pipeline.graph.model import Model
 from burnish.pipeline.graph.nodes import Node
 from burnish.pipeline.graph.operator import standard_domain
-from burnish.pipeline.io.functions import Function
+from burnish.pipeline.io.read.functions import Function
 
 
 def drop_dead_nodes(model: Model) -> None:

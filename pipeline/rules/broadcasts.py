@@ -1,6 +1,7 @@
 """Expand, Tile and ConstantOfShape, whose work broadcasting often does for nothing."""
 
-from burnish.pipeline.folding.table import fill_value
+from burnish.pipeline.analysis.numpy_folding import fill_value
+from burnish.pipeline.analysis.registry import broadcast_shapes
 from burnish.pipeline.graph import kinds
 from burnish.pipeline.graph.nodes import Node, Value
 from burnish.pipeline.graph.types import DTYPES, Shape
@@ -8,7 +9,6 @@ from burnish.pipeline.passes.builder import Builder
 from burnish.pipeline.passes.definition import node_pass
 from burnish.pipeline.rules.patterns import MAX_SIBLINGS, same_shape
 from burnish.pipeline.rules.views import reshaped
-from burnish.pipeline.shapes.registry import broadcast_shapes
 
 _FILLS = ("ConstantOfShape", "Expand")
 

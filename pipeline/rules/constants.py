@@ -1,6 +1,6 @@
 """Computing now what does not depend on the inputs."""
 
-from burnish.pipeline.folding.evaluator import largest_result
+from burnish.pipeline.analysis.evaluator import largest_result
 from burnish.pipeline.graph.kinds import QUANTIZATION
 from burnish.pipeline.graph.nodes import Node, Value
 from burnish.pipeline.graph.types import ABSENT

@@ -7,7 +7,7 @@ from onnx import NodeProto
 from burnish.pipeline.graph.model import Model
 from burnish.pipeline.graph.nodes import Graph, Node, Value
 from burnish.pipeline.graph.operator import signature, standard_domain
-from burnish.pipeline.io.functions import Function, Functions
+from burnish.pipeline.io.read.functions import Function, Functions
 from burnish.pipeline.passes import inlining
 from burnish.pipeline.passes.builder import Builder
 from burnish.pipeline.passes.definition import graph_pass, node_pass

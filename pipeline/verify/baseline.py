@@ -6,8 +6,8 @@ from pathlib import Path
 
 from burnish.pipeline.errors import BadInputError
 from burnish.pipeline.options import Options
+from burnish.pipeline.verify.inputs.ports import Port
 from burnish.pipeline.verify.noise import run_nudged
-from burnish.pipeline.verify.ports import Port
 from burnish.pipeline.verify.runtime import RuntimeFailureError, Session, Values
 from burnish.pipeline.verify.search import Search
 from burnish.pipeline.verify.trial import Trial, arrays

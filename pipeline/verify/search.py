@@ -6,12 +6,12 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 
 from burnish.pipeline.options import Options
+from burnish.pipeline.verify.inputs.ports import Port
+from burnish.pipeline.verify.inputs.sizes import Layout, Sizes
+from burnish.pipeline.verify.inputs.values import CannotGenerateError, Style, generate
 from burnish.pipeline.verify.noise import error_gain, run_nudged
-from burnish.pipeline.verify.ports import Port
 from burnish.pipeline.verify.runtime import RuntimeFailureError, Session, Values
-from burnish.pipeline.verify.sizes import Layout, Sizes
 from burnish.pipeline.verify.trial import Trial
-from burnish.pipeline.verify.values import CannotGenerateError, Style, generate
 
 _MOST_LAYOUTS = 100
 _SEARCH_SECONDS = 120.0

@@ -12,10 +12,10 @@ from burnish.pipeline.options import Options
 from burnish.pipeline.report import Verification
 from burnish.pipeline.verify.baseline import Baseline, Supplied, run_original
 from burnish.pipeline.verify.compare import Comparison, Difference, Kind
+from burnish.pipeline.verify.inputs.ports import read_ports
+from burnish.pipeline.verify.inputs.supplied import read_supplied
 from burnish.pipeline.verify.nodes import all_nodes
-from burnish.pipeline.verify.ports import read_ports
 from burnish.pipeline.verify.runtime import RuntimeFailureError, Session, UnknownOpsetError, Values
-from burnish.pipeline.verify.supplied import read_supplied
 from burnish.pipeline.verify.tolerance import choose_tolerance
 from burnish.pipeline.verify.trial import Trial, arrays, is_float
 

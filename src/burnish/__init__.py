@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 from burnish.pipeline.version import VERSION
 
 if TYPE_CHECKING:
-    from burnish.pipeline.api import Result, optimize, optimize_file
     from burnish.pipeline.authoring.graph_builder import GraphBuilder
+    from burnish.pipeline.driver.api import Result, optimize, optimize_file
     from burnish.pipeline.errors import (
         BadInputError,
         BurnishError,
@@ -23,10 +23,10 @@ if TYPE_CHECKING:
     from burnish.pipeline.passes.builder import Builder
     from burnish.pipeline.passes.definition import Outcome, graph_pass, node_pass
     from burnish.pipeline.report import Report
-    from burnish.workers.batch import Batch
     from burnish.workers.errors import QueueError, StoreError
-    from burnish.workers.producer import submit
     from burnish.workers.records import Status
+    from burnish.workers.submit.batch import Batch
+    from burnish.workers.submit.producer import submit
 
 __version__ = VERSION
 
@@ -57,16 +57,16 @@ __all__ = [
 ]
 
 _HOMES = {
-    "pipeline.api": "Result optimize optimize_file",
+    "pipeline.driver.api": "Result optimize optimize_file",
     "pipeline.authoring.graph_builder": "GraphBuilder",
     "pipeline.errors": "BadInputError BurnishError ConversionError OptionError PassError VerificationError",
     "pipeline.graph.nodes": "Graph Node Value",
     "pipeline.passes.builder": "Builder",
     "pipeline.passes.definition": "Outcome graph_pass node_pass",
     "pipeline.report": "Report",
-    "workers.batch": "Batch",
+    "workers.submit.batch": "Batch",
     "workers.errors": "QueueError StoreError",
-    "workers.producer": "submit",
+    "workers.submit.producer": "submit",
     "workers.records": "Status",
 }
 

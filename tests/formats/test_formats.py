@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from burnish.pipeline.report import Report
-from burnish.workers.batch import Batch
-from burnish.workers.page import render_page
 from burnish.workers.records import BatchRecord, JobRecord, Outcome
-from burnish.workers.summary import Summary
+from burnish.workers.reporting.page import render_page
+from burnish.workers.reporting.summary import Summary
+from burnish.workers.submit.batch import Batch
 from tests.formats.record import STAND_IN_FOLDER
 from tests.queued.fleet import Fleet
 from tests.queued.models import read_report, read_summary, write_models

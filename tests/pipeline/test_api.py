@@ -9,9 +9,9 @@ import onnx
 import pytest
 
 import burnish
-from burnish.pipeline.overview import overview
+from burnish.pipeline.conversions import opset
+from burnish.pipeline.driver.overview import overview
 from burnish.pipeline.passes.catalog import available_passes
-from burnish.pipeline.requests import opset
 from tests.pipeline.samples import EXPORTED, files_in, normal, operators, parse, run, sizes, two_layers
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from burnish.workers.lifetime import die_with_parent
-from burnish.workers.producer import submit
+from burnish.workers.submit.producer import submit
 from tests.queued.servers import isolated_environment, until
 
 BURNISH = [sys.executable, "-m", "burnish"]

@@ -7,11 +7,11 @@ import pytest
 
 from burnish.pipeline.errors import BadInputError, OptionError
 from burnish.pipeline.options import Options
-from burnish.workers.batch import Batch
 from burnish.workers.errors import QueueError
-from burnish.workers.plan import make_plan
-from burnish.workers.producer import Producer
 from burnish.workers.settings import load_settings
+from burnish.workers.submit.batch import Batch
+from burnish.workers.submit.plan import make_plan
+from burnish.workers.submit.producer import Producer
 from tests.queued.fleet import is_gone
 from tests.queued.models import assert_tiny_result, read_report, read_summary, tiny_model, write_models
 from tests.queued.servers import until

@@ -12,11 +12,11 @@ import pytest
 from burnish.pipeline.errors import BadInputError
 from burnish.pipeline.options import Options
 from burnish.workers.errors import StoreError
-from burnish.workers.plan import make_plan
-from burnish.workers.sources import list_sources
 from burnish.workers.storage.locating import locate
 from burnish.workers.storage.remote import RemotePlace
-from burnish.workers.uploads import uploader
+from burnish.workers.submit.plan import make_plan
+from burnish.workers.submit.sources import list_sources
+from burnish.workers.submit.uploads import uploader
 from tests.queued.fleet import Fleet
 from tests.queued.models import (
     SAMPLES,

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 from burnish.pipeline.options import Options
 from burnish.workers import queues
+from burnish.workers.host.policy import MOST_OUTAGES, Retry, Setbacks
 from burnish.workers.ledger.batches import Batches
 from burnish.workers.ledger.connection import Connection
 from burnish.workers.ledger.leases import Leases, new_token
-from burnish.workers.policy import MOST_OUTAGES, Retry, Setbacks
 from burnish.workers.records import BatchRecord, JobRecord, Outcome, WorkerStatus
 from burnish.workers.settings import load_settings
 from tests.queued.servers import Redis

@@ -2,7 +2,7 @@ import pytest
 
 from burnish.workers import queues
 from burnish.workers.engine.protocol import Reply
-from burnish.workers.policy import Retry, Setbacks, decide
+from burnish.workers.host.policy import Retry, Setbacks, decide
 
 
 def steps(verdict, setbacks=None):

@@ -4,8 +4,8 @@ import pytest
 
 from burnish.pipeline.errors import BadInputError
 from burnish.workers.errors import StoreError
-from burnish.workers.sources import list_sources
 from burnish.workers.storage.locating import locate
+from burnish.workers.submit.sources import list_sources
 
 
 @pytest.fixture(autouse=True)

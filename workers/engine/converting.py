@@ -7,22 +7,22 @@ from pathlib import Path
 
 from burnish.kernels import DeviceError
 from burnish.kernels.devices import check_gpu, cuda_faulted
-from burnish.pipeline.convert import convert_file
+from burnish.pipeline.driver.convert import convert_file
+from burnish.pipeline.driver.sorting import sort_file
+from burnish.pipeline.driver.sources import side_files, source_digest
 from burnish.pipeline.errors import BadInputError
 from burnish.pipeline.options import Device
 from burnish.pipeline.report import Report
-from burnish.pipeline.sorting import sort_file
-from burnish.pipeline.sources import side_files, source_digest
 from burnish.pipeline.version import VERSION
 from burnish.workers.engine import results
 from burnish.workers.engine.protocol import Convert, Reply
 from burnish.workers.engine.site import Site
 from burnish.workers.records import BatchRecord
-from burnish.workers.sources import sample_inputs
+from burnish.workers.reporting.summary import Figures
 from burnish.workers.storage.local import LocalPlace
 from burnish.workers.storage.locating import locate
 from burnish.workers.storage.place import Place
-from burnish.workers.summary import Figures
+from burnish.workers.submit.sources import sample_inputs
 
 
 def convert(task: Convert, site: Site) -> Reply:

@@ -10,7 +10,7 @@ from pydantic import Field
 
 from burnish.pipeline.options import Device
 from burnish.workers.records import BatchRecord, JobRecord, Record
-from burnish.workers.summary import Entry, Figures
+from burnish.workers.reporting.summary import Entry, Figures
 
 READY = b"ready"
 MAY_STORE = b"may store"

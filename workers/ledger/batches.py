@@ -8,8 +8,8 @@ from typing import Any
 from burnish.workers.errors import QueueError
 from burnish.workers.ledger.connection import Connection
 from burnish.workers.records import BatchRecord, Outcome, Status, WorkerStatus
+from burnish.workers.reporting.summary import Entry
 from burnish.workers.settings import Settings
-from burnish.workers.summary import Entry
 
 CHUNK = 500
 """Jobs in one call: enough to hide the round trip, and few enough not to hold up the workers."""

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 
 from burnish.workers import queues
+from burnish.workers.host.policy import MOST_OUTAGES, Retry, Setbacks
 from burnish.workers.ledger.connection import Connection
-from burnish.workers.policy import MOST_OUTAGES, Retry, Setbacks
 from burnish.workers.records import Outcome, WorkerStatus
 
 

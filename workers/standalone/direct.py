@@ -7,14 +7,14 @@ from itertools import count
 from threading import Event
 
 from burnish.workers import queues
-from burnish.workers.engine.crew import Crew
-from burnish.workers.engine.process import Limits
 from burnish.workers.engine.protocol import Convert, Order, Summarize
-from burnish.workers.plan import Plan
-from burnish.workers.policy import Setbacks, decide
+from burnish.workers.host.engine_pool import Crew
+from burnish.workers.host.engine_process import Limits
+from burnish.workers.host.policy import Setbacks, decide
 from burnish.workers.records import JobRecord, Outcome, Status
+from burnish.workers.reporting.summary import Entry
 from burnish.workers.settings import load_settings
-from burnish.workers.summary import Entry
+from burnish.workers.submit.plan import Plan
 
 
 def run_directly(

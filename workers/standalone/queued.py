@@ -7,17 +7,17 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from urllib.parse import quote
 
-from burnish.workers.engine.crew import Crew
 from burnish.workers.errors import QueueError, QueueOutageError
+from burnish.workers.host.engine_pool import Crew
+from burnish.workers.host.worker import Worker
 from burnish.workers.ledger.batches import Batches
 from burnish.workers.ledger.connection import Connection
 from burnish.workers.lifetime import die_with_parent, scratch_folder
-from burnish.workers.plan import Plan
-from burnish.workers.producer import Producer
 from burnish.workers.records import Status
+from burnish.workers.reporting.summary import Entry
 from burnish.workers.settings import load_settings
-from burnish.workers.summary import Entry
-from burnish.workers.worker import Worker
+from burnish.workers.submit.plan import Plan
+from burnish.workers.submit.producer import Producer
 
 _LONGEST_SOCKET_PARENT = 60
 """A socket's whole path must fit in 104 bytes."""

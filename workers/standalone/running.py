@@ -6,12 +6,12 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from burnish.pipeline.options import Device
-from burnish.workers.engine.crew import start_crew
-from burnish.workers.plan import Plan
+from burnish.workers.host.engine_pool import start_crew
 from burnish.workers.records import Status
+from burnish.workers.reporting.summary import Entry
 from burnish.workers.storage.local import LocalPlace
 from burnish.workers.storage.locating import locate
-from burnish.workers.summary import Entry
+from burnish.workers.submit.plan import Plan
 
 
 def find_server() -> str | None:

@@ -7,7 +7,7 @@ import typer
 
 from burnish.cli import terminal
 from burnish.workers.records import BATCHES_FOLDER, PAGE_FILE, Kind, Status
-from burnish.workers.summary import Entry, Totals
+from burnish.workers.reporting.summary import Entry, Totals
 
 _MOST_ROWS = 200
 _MOST_CAUSES = 50

@@ -26,8 +26,8 @@ from burnish.workers.errors import QueueError
 from burnish.workers.records import Record, Status
 
 if TYPE_CHECKING:
-    from burnish.workers.batch import Batch
     from burnish.workers.ledger.batches import Batches
+    from burnish.workers.submit.batch import Batch
 
 WaitFlag = Annotated[bool, flag("--wait", "Follow the batch to its end.")]
 
@@ -48,9 +48,9 @@ def run(
     as_json: JsonFlag = False,
 ) -> None:
     """Optimize many models on this machine."""
-    from burnish.workers.cores import usable_cores
-    from burnish.workers.plan import make_plan
+    from burnish.workers.host.cores import usable_cores
     from burnish.workers.standalone.running import find_server, run_batch
+    from burnish.workers.submit.plan import make_plan
 
     signals = _interrupt_on_signals()
 
@@ -90,9 +90,9 @@ def submit(
     as_json: JsonFlag = False,
 ) -> None:
     """Queue models for the fleet, and print the batch's id."""
-    from burnish.workers.plan import make_plan
-    from burnish.workers.producer import Producer
     from burnish.workers.settings import load_settings
+    from burnish.workers.submit.plan import make_plan
+    from burnish.workers.submit.producer import Producer
 
     producer = Producer(load_settings(redis_url=redis_url))
     plan = make_plan(sources, out, options, sort_only=sort_only, force=force, priority=priority)
@@ -196,7 +196,7 @@ def _interrupt_on_signals() -> list[int]:
 
 
 def _batch(batch_id: str, redis_url: str | None) -> "Batch":
-    from burnish.workers.batch import Batch
+    from burnish.workers.submit.batch import Batch
 
     return Batch(batch_id, redis_url=redis_url)
 

@@ -25,7 +25,7 @@ def optimize(
     as_json: JsonFlag = False,
 ) -> None:
     """Optimize one model in this process, with no queue."""
-    from burnish.pipeline.convert import convert_file
+    from burnish.pipeline.driver.convert import convert_file
 
     target = _target_file(source, out)
     report = convert_file(Path(source), target, options, device=device)
@@ -40,7 +40,7 @@ def sort(
     as_json: JsonFlag = False,
 ) -> None:
     """Sort a model or an edge list, and change nothing else."""
-    from burnish.pipeline.sorting import sort_file
+    from burnish.pipeline.driver.sorting import sort_file
 
     target = _target_file(source, out)
     report = sort_file(Path(source), target, Options(order=order), device=device)

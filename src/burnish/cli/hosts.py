@@ -8,7 +8,7 @@ import typer
 from burnish.cli import terminal
 from burnish.cli.flags import DeviceFlag, JsonFlag, flag
 from burnish.cli.fleet_flags import ConcurrencyFlag, MemoryLimitFlag, RedisFlag, TimeLimitFlag
-from burnish.workers.logs import LogFormat
+from burnish.workers.host.logs import LogFormat
 
 _STYLES = {"ok": "green", "note": "yellow", "problem": "bold red"}
 
@@ -39,8 +39,8 @@ def worker(
     redis_url: RedisFlag = None,
 ) -> None:
     """Join the fleet, and work until SIGTERM."""
-    from burnish.workers.cores import usable_cores
-    from burnish.workers.service import serve
+    from burnish.workers.host.cores import usable_cores
+    from burnish.workers.host.service import serve
     from burnish.workers.settings import load_settings
 
     settings = load_settings(redis_url=redis_url, time_limit=time_limit, memory_limit=memory_limit)
@@ -54,7 +54,7 @@ def doctor(
     as_json: JsonFlag = False,
 ) -> None:
     """Check Redis, the store and the GPU, and say what to mend."""
-    from burnish.workers.doctor import examine
+    from burnish.workers.host.doctor import examine
     from burnish.workers.settings import load_settings
 
     findings = list(examine(load_settings(redis_url=redis_url), out))

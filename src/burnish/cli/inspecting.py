@@ -11,7 +11,7 @@ from burnish.cli import terminal
 from burnish.cli.flags import JsonFlag
 
 if TYPE_CHECKING:
-    from burnish.pipeline.overview import Overview
+    from burnish.pipeline.driver.overview import Overview
 
 _ABSENT = "-"
 
@@ -24,7 +24,7 @@ def inspect(
     as_json: JsonFlag = False,
 ) -> None:
     """Show what a model holds, or two models side by side."""
-    from burnish.pipeline.overview import overview
+    from burnish.pipeline.driver.overview import overview
 
     paths = [model] if other is None else [model, other]
     overviews = [overview(path) for path in paths]

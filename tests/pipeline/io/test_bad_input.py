@@ -10,10 +10,10 @@ from onnx import TensorProto, helper
 
 import burnish
 from burnish.pipeline import limits
-from burnish.pipeline.convert import convert_file
+from burnish.pipeline.driver.convert import convert_file
+from burnish.pipeline.driver.overview import overview
+from burnish.pipeline.driver.sorting import sort_file
 from burnish.pipeline.options import Options
-from burnish.pipeline.overview import overview
-from burnish.pipeline.sorting import sort_file
 from tests.pipeline.samples import MODELS, files_in, normal, operators, parse, two_layers
 
 pytestmark = pytest.mark.timeout(60)

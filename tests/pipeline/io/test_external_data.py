@@ -8,11 +8,11 @@ from blake3 import blake3
 from onnx import numpy_helper
 
 import burnish
-from burnish.pipeline.convert import convert_file
-from burnish.pipeline.io import in_memory, staging
+from burnish.pipeline.driver.convert import convert_file
+from burnish.pipeline.driver.sorting import sort_file
+from burnish.pipeline.driver.sources import side_files, source_digest
+from burnish.pipeline.io.write import in_memory, staging
 from burnish.pipeline.options import Options
-from burnish.pipeline.sorting import sort_file
-from burnish.pipeline.sources import side_files, source_digest
 from tests.pipeline.samples import files_in, normal, parse, run, two_layers
 
 X = normal(2, 64)

@@ -16,12 +16,12 @@ from onnx import helper, numpy_helper
 
 from burnish import BurnishError
 from burnish.kernels import jit
-from burnish.pipeline.convert import convert_file
-from burnish.pipeline.io import wire
-from burnish.pipeline.io.stored import StoredModel
+from burnish.pipeline.driver.convert import convert_file
+from burnish.pipeline.driver.overview import overview
+from burnish.pipeline.driver.sorting import sort_file
+from burnish.pipeline.io.read.stored import StoredModel
+from burnish.pipeline.io.wire import fields as wire
 from burnish.pipeline.options import Options
-from burnish.pipeline.overview import overview
-from burnish.pipeline.sorting import sort_file
 from tests.pipeline.samples import MODELS, normal, parse
 
 CASES = int(os.environ.get("FUZZ_CASES", 600))

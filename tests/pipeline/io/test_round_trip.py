@@ -7,7 +7,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 import burnish
-from burnish.pipeline.io import wire
+from burnish.pipeline.io.wire import fields as wire
 from tests.pipeline.samples import converted, normal, operators, parse, run, two_layers, without_passes
 
 EVERY_REQUEST = pytest.mark.parametrize(

@@ -12,9 +12,9 @@ import onnx
 import pytest
 
 import burnish
-from burnish.pipeline.convert import convert_file
+from burnish.pipeline.driver.convert import convert_file
+from burnish.pipeline.driver.sorting import sort_file
 from burnish.pipeline.options import Options
-from burnish.pipeline.sorting import sort_file
 from tests.pipeline.samples import MODELS, files_in, operators, two_layers
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from burnish.pipeline.verify.formulas import parse_formula
+from burnish.pipeline.verify.inputs.formulas import parse_formula
 from burnish.pipeline.verify.verifier import Mismatch
 
 # The Reshape fails unless the mask is exactly as long as the cache and the tokens together.

@@ -1,0 +1,1 @@
+"""Types, symbolic sizes and constant evaluation."""

@@ -1,0 +1,117 @@
+"""Deriving each value's type from the graph's inputs. Stored value_info is never consulted."""
+
+import math
+from collections.abc import Hashable
+
+from burnish.pipeline.analysis import arithmetic_shapes, control_shapes, layout_shapes  # noqa: F401
+from burnish.pipeline.analysis.elements import follow_elements
+from burnish.pipeline.analysis.fallback import infer_with_onnx
+from burnish.pipeline.analysis.registry import FRESH, SHAPE_RULES
+from burnish.pipeline.graph import sizes
+from burnish.pipeline.graph.model import Model
+from burnish.pipeline.graph.nodes import Node, Value
+from burnish.pipeline.graph.sizes import Dim
+from burnish.pipeline.graph.types import UNKNOWN, Shape, TensorType, tensor_type
+
+# Their shapes depend on more than their input types: on float constants, or on subgraphs.
+_NOT_MEMOIZED = frozenset({"If", "Loop", "Range", "Resize", "Scan", "Upsample"})
+_MAX_RANK = 64
+
+
+class Inference:
+    """Type inference for one model, memoized on operators and input types."""
+
+    def __init__(self, model: Model) -> None:
+        self._nonzero = model.nonzero
+        self._exact: dict[Hashable, TensorType] = {}
+        """The answers for nodes with one output in which nothing is FRESH: nearly all."""
+        self._answers: dict[Hashable, list[TensorType]] = {}
+        for value in model.graph.inputs:
+            value.type = _settle(value.type, UNKNOWN)
+
+    def infer(self, node: Node) -> bool:
+        """Update the types of a node's outputs, and say whether any changed."""
+        inputs = node.inputs
+        key: Hashable
+        if len(inputs) == 1:
+            key = node.op, inputs[0].type
+        elif len(inputs) == 2:
+            key = node.op, inputs[0].type, inputs[1].type
+        else:
+            key = node.op, *[value.type for value in inputs]
+        exact = self._exact.get(key)
+        if exact is not None:
+            output = node.outputs[0]
+            if output.type is UNKNOWN:
+                output.type = exact
+                return True
+            if output.type is exact:
+                return False
+        answers = self._answers.get(key)
+        if answers is None:
+            answers = self._derive(node)
+            is_exact = len(answers) == 1 and _is_complete(answers[0])
+            # More may be known of a Reshape later, when a size has turned out never to be 0.
+            if node.op.kind not in _NOT_MEMOIZED and (is_exact or node.op.kind != "Reshape"):
+                self._answers[key] = answers
+                if is_exact:
+                    self._exact[key] = answers[0]
+        changed = False
+        for value, answer in zip(node.outputs, answers, strict=False):
+            previous, value.type = value.type, _settle(answer, value.type)
+            changed |= value.type is not previous
+        return changed
+
+    @staticmethod
+    def adopt(value: Value, known: TensorType) -> None:
+        """Give a new value what was known about the one that it replaces."""
+        if known.shape is not None and known.elem_type == value.type.elem_type:
+            value.type = known
+
+    def _derive(self, node: Node) -> list[TensorType]:
+        rule = SHAPE_RULES.get(node.op.kind)
+        answer = rule(node, self._nonzero) if rule else None
+        answers = (
+            infer_with_onnx(node) if answer is None else answer if isinstance(answer, list) else [answer]
+        )
+        if len(answers) != len(node.outputs) or any((answer.rank or 0) > _MAX_RANK for answer in answers):
+            return []
+        if len(answers) == 1 and (output := answers[0]).elements is None and output.is_shape_tensor:
+            elements = follow_elements(node, output)
+            if elements is not None and len(elements) == math.prod(output.fixed_shape or ()):
+                return [
+                    tensor_type(output.elem_type, output.shape, [FRESH if e is None else e for e in elements])
+                ]
+        return answers
+
+
+def _is_complete(answer: TensorType) -> bool:
+    if answer.elements is None:
+        return FRESH not in (answer.shape or ()) and not answer.is_shape_tensor
+    return FRESH not in answer.elements
+
+
+def _settle(answer: TensorType, previous: TensorType) -> TensorType:
+    """Combine a rule's answer with what was known, and give what is still unknown symbols of its own."""
+    if previous is UNKNOWN and _is_complete(answer):
+        return answer
+    elem_type = answer.elem_type or previous.elem_type
+    if answer.shape is None:
+        return tensor_type(elem_type, previous.shape, previous.elements)
+    shape = [sizes.unknown_size() if size is FRESH else size for size in _merge(answer.shape, previous.shape)]
+    plain = tensor_type(elem_type, shape)
+    if not plain.is_shape_tensor:
+        return plain
+    elements = _merge(answer.elements or (FRESH,) * math.prod(plain.fixed_shape or ()), previous.elements)
+    return tensor_type(elem_type, shape, [sizes.unknown_integer() if e is FRESH else e for e in elements])
+
+
+def _merge(new: Shape, old: Shape | None) -> Shape:
+    return new if old is None or len(old) != len(new) else tuple(map(_better, new, old))
+
+
+def _better(new: Dim, old: Dim) -> Dim:
+    """Both are true. Keeping the old one where it is as good spares inferring all that follows again."""
+    if new is FRESH or isinstance(old, int):
+        return old
+    return new if isinstance(new, int) or old.opaque else old

@@ -1,0 +1,87 @@
+"""Holding a conversion to its original, and leaving out any pass that fails the check."""
+
+import dataclasses
+import shutil
+import tempfile
+from pathlib import Path
+
+from burnish.pipeline.driver.attempt import Attempt, Converter
+from burnish.pipeline.errors import VerificationError
+from burnish.pipeline.io.read.stored import StoredModel
+from burnish.pipeline.options import Options
+from burnish.pipeline.passes.definition import Pass
+from burnish.pipeline.report import Verification
+from burnish.pipeline.verify.original import skeleton_of
+from burnish.pipeline.verify.verifier import Mismatch, Subject, Verifier
+
+
+def convert_verified(
+    original: StoredModel, converter: Converter, passes: list[Pass], folder: Path, inputs: Path | None
+) -> tuple[Attempt, Verification]:
+    attempt = converter.attempt(_new_folder(folder), passes)
+    with converter.stopwatch.stage("verify"):
+        verifier = Verifier(_subject(original, converter, attempt, folder), converter.options, inputs)
+    warnings = []
+    while isinstance(verdict := _check(verifier, converter, attempt), Mismatch):
+        shutil.rmtree(attempt.staged.path.parent)
+        culprit, symptom = _find_culprit(verifier, converter, passes, attempt, verdict, folder)
+        warnings.append(f"the pass {culprit!r} was left out, because it changed the results: {symptom}")
+        passes = [each for each in passes if each.name != culprit]
+        attempt = converter.attempt(_new_folder(folder), passes)
+    if verdict.status == "unverified":
+        if converter.options.require_verified:
+            raise VerificationError(f"the result had to be verified, and could not be: {verdict.reason}")
+        if verdict.runs:
+            warnings.append(f"the result may differ from the original: {verdict.reason}")
+    return dataclasses.replace(attempt, warnings=warnings + attempt.warnings), verdict
+
+
+def _new_folder(parent: Path) -> Path:
+    return Path(tempfile.mkdtemp(dir=parent))
+
+
+def _subject(original: StoredModel, converter: Converter, attempt: Attempt, folder: Path) -> Subject:
+    if outputs := converter.options.outputs:
+        cutter = Converter(original, Options(verify=False, outputs=outputs), "cpu", converter.stopwatch)
+        original = StoredModel.open(cutter.attempt(_new_folder(folder), ()).staged.path)
+    return Subject(original.path, skeleton_of(original), attempt.random_outputs)
+
+
+def _check(verifier: Verifier, converter: Converter, attempt: Attempt) -> Verification | Mismatch:
+    with converter.stopwatch.stage("verify"):
+        try:
+            return verifier.check(attempt.staged.path, attempt.elem_types)
+        except Mismatch as mismatch:
+            return mismatch
+
+
+def _find_culprit(
+    verifier: Verifier,
+    converter: Converter,
+    passes: list[Pass],
+    failed: Attempt,
+    symptom: Mismatch,
+    folder: Path,
+) -> tuple[str, Mismatch]:
+    """Bisect for the first rewrite after which the result is wrong, and name its pass."""
+    good, bad, culprit = -1, failed.run.steps, failed.run.last_pass
+    while bad - good > 1:
+        # No rewrite at all comes first: if that is wrong too, no pass is to blame.
+        steps = 0 if good < 0 else (good + bad) // 2
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            attempt = converter.attempt(Path(scratch), passes, steps)
+            verdict = _check(verifier, converter, attempt)
+        if isinstance(verdict, Mismatch):
+            bad, culprit, symptom = steps, attempt.run.last_pass, verdict
+        else:
+            good = steps
+    if bad == 0:
+        raise VerificationError(
+            f"{_requests(converter.options)} changes the results, with no pass applied: {symptom}"
+        )
+    return culprit, symptom
+
+
+def _requests(options: Options) -> str:
+    targets = [f"opset {options.opset}"] * (options.opset is not None) + ["float16"] * options.fp16
+    return f"the conversion to {' and '.join(targets)}" if targets else "the conversion"

@@ -1,1 +1,0 @@
-"""Computing what a node yields from constant inputs."""

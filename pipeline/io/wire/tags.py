@@ -1,0 +1,50 @@
+"""The tags of the ONNX fields that are found by scanning rather than by the protobuf library."""
+
+from onnx import (
+    AttributeProto,
+    FunctionProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    SparseTensorProto,
+    TensorProto,
+    ValueInfoProto,
+)
+
+from burnish.pipeline.io.wire.fields import VARINT, tag
+
+MODEL_GRAPH = tag(ModelProto.GRAPH_FIELD_NUMBER)
+MODEL_FUNCTION = tag(ModelProto.FUNCTIONS_FIELD_NUMBER)
+FUNCTION_NODE = tag(FunctionProto.NODE_FIELD_NUMBER)
+FUNCTION_INPUT = tag(FunctionProto.INPUT_FIELD_NUMBER)
+FUNCTION_OUTPUT = tag(FunctionProto.OUTPUT_FIELD_NUMBER)
+
+GRAPH_INPUT = tag(GraphProto.INPUT_FIELD_NUMBER)
+GRAPH_OUTPUT = tag(GraphProto.OUTPUT_FIELD_NUMBER)
+GRAPH_SPARSE_INITIALIZER = tag(GraphProto.SPARSE_INITIALIZER_FIELD_NUMBER)
+GRAPH_NODE = tag(GraphProto.NODE_FIELD_NUMBER)
+GRAPH_INITIALIZER = tag(GraphProto.INITIALIZER_FIELD_NUMBER)
+GRAPH_VALUE_INFO = tag(GraphProto.VALUE_INFO_FIELD_NUMBER)
+
+NODE_INPUT = tag(NodeProto.INPUT_FIELD_NUMBER)
+NODE_OUTPUT = tag(NodeProto.OUTPUT_FIELD_NUMBER)
+NODE_NAME = tag(NodeProto.NAME_FIELD_NUMBER)
+NODE_ATTRIBUTE = tag(NodeProto.ATTRIBUTE_FIELD_NUMBER)
+NODE_OP_TYPE = tag(NodeProto.OP_TYPE_FIELD_NUMBER)
+NODE_DOMAIN = tag(NodeProto.DOMAIN_FIELD_NUMBER)
+NODE_METADATA = tag(NodeProto.METADATA_PROPS_FIELD_NUMBER)
+NODE_DEVICES = tag(NodeProto.DEVICE_CONFIGURATIONS_FIELD_NUMBER)
+NODE_OVERLOAD = tag(NodeProto.OVERLOAD_FIELD_NUMBER)
+
+ATTRIBUTE_TENSOR = tag(AttributeProto.T_FIELD_NUMBER)
+ATTRIBUTE_TENSORS = tag(AttributeProto.TENSORS_FIELD_NUMBER)
+ATTRIBUTE_GRAPH = tag(AttributeProto.G_FIELD_NUMBER)
+ATTRIBUTE_GRAPHS = tag(AttributeProto.GRAPHS_FIELD_NUMBER)
+
+TENSOR_NAME = tag(TensorProto.NAME_FIELD_NUMBER)
+TENSOR_RAW_DATA = tag(TensorProto.RAW_DATA_FIELD_NUMBER)
+TENSOR_FLOAT_DATA = tag(TensorProto.FLOAT_DATA_FIELD_NUMBER)
+TENSOR_LOCATION = tag(TensorProto.DATA_LOCATION_FIELD_NUMBER, VARINT)
+SPARSE_VALUES = tag(SparseTensorProto.VALUES_FIELD_NUMBER)
+
+VALUE_INFO_NAME = tag(ValueInfoProto.NAME_FIELD_NUMBER)

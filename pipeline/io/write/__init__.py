@@ -1,0 +1,1 @@
+"""From a graph or its columns back to a file."""

@@ -1,0 +1,201 @@
+"""Encoding a rewritten model."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from operator import attrgetter
+
+import numpy as np
+from onnx import AttributeProto, GraphProto, TensorProto, ValueInfoProto, helper
+
+from burnish import kernels
+from burnish.pipeline.errors import ConversionError
+from burnish.pipeline.graph import sizes
+from burnish.pipeline.graph.model import Model
+from burnish.pipeline.graph.nodes import Graph, Node, Value
+from burnish.pipeline.graph.tensor import Tensor
+from burnish.pipeline.graph.types import TensorType
+from burnish.pipeline.io.read.functions import FunctionKey
+from burnish.pipeline.io.read.ordering import Dependencies
+from burnish.pipeline.io.read.stored import StoredModel
+from burnish.pipeline.io.read.tensors import read_tensor
+from burnish.pipeline.io.wire import tags
+from burnish.pipeline.io.wire.fields import Ints, Span, field, parse, prefix
+from burnish.pipeline.io.wire.pieces import Piece, inline_tensor, nested
+from burnish.pipeline.io.write.naming import settle_names
+from burnish.pipeline.io.write.reorder import Reorderer
+from burnish.pipeline.options import Order
+
+Placements = dict[Tensor, list[tuple[str, str]]]
+"""The `external_data` entries of the tensors that are not written into the model."""
+
+_RECORDS_PER_PIECE = 1024
+"""Until they are joined, records take several times the memory of their bytes."""
+_SHORT = 128
+_INPUT_PREFIXES = [bytes([tags.NODE_INPUT, length]) for length in range(_SHORT)]
+_OUTPUT_PREFIXES = [bytes([tags.NODE_OUTPUT, length]) for length in range(_SHORT)]
+
+
+class Writer:
+    """Names and orders a model, which ends its rewriting; `encode` may then be called often."""
+
+    def __init__(self, model: Model, stored: StoredModel, order: Order) -> None:
+        self._model = model
+        self._stored = stored
+        self._order = order
+        self._graphs = list(model.graph.walk())
+        settle_names(model, self._graphs)
+        self._nodes: dict[Graph, list[Node]] = {}
+        self.levels: dict[Graph, Ints] = {}
+        self._arrange(model.graph)
+        self._weights = self._place_weights()
+
+    def tensors(self) -> Iterator[Tensor]:
+        """The initializers of all graphs."""
+        for weights in self._weights.values():
+            yield from (tensor for _, tensor in weights)
+
+    def operator_counts(self) -> Counter[FunctionKey]:
+        counts: Counter[FunctionKey] = Counter()
+        for nodes in self._nodes.values():
+            for operator, count in Counter(map(attrgetter("op"), nodes)).items():
+                counts[operator.function_key] += count
+        return self._model.functions.expand(counts)
+
+    def _arrange(self, graph: Graph) -> list[Value]:
+        """Order a graph and its subgraphs; return the computed outer values that they read."""
+        nodes = sorted(graph.nodes(), key=attrgetter("position"))
+        rows: dict[Node | None, int] = dict(zip(nodes, itertools.count()))
+        reads = [node.inputs for node in nodes]
+        for node in [node for node in nodes if node.subgraphs]:
+            reads[rows[node]] = node.inputs + [
+                value for inner in node.subgraphs for value in self._arrange(inner)
+            ]
+        values = [*itertools.chain.from_iterable(reads)]
+        src = np.fromiter(map(rows.get, map(attrgetter("producer"), values), itertools.repeat(-1)), np.int32)
+        dst = np.arange(len(nodes), dtype=np.int32).repeat(np.fromiter(map(len, reads), np.intp))
+        inner, outer = src >= 0, np.flatnonzero(src < 0).tolist()
+        variables = [slot for slot in outer if values[slot].constant is None and values[slot].name]
+        readers = dst[[slot for slot in variables if values[slot] not in graph.defaults]]
+        dependencies = Dependencies(src[inner], dst[inner], len(nodes), readers)
+        stays = self._order == "keep" and dependencies.is_in_order
+        if not stays or graph.parent is None:
+            try:
+                self.levels[graph] = levels = dependencies.sort("cpu").levels
+            except kernels.CycleError as error:
+                raise ConversionError(f"a pass made a cycle through {nodes[error.cycle[0]]}") from error
+            if not stays:
+                nodes = [nodes[row] for row in dependencies.arrange(self._order, levels).tolist()]
+        self._nodes[graph] = nodes
+        return [values[slot] for slot in variables]
+
+    def _place_weights(self) -> dict[Graph, list[tuple[Value, Tensor]]]:
+        """A constant goes into the one graph that reads it, or else into the main graph."""
+        model = self._model
+        weights: dict[Graph, list[tuple[Value, Tensor]]] = defaultdict(list)
+        for graph in self._graphs:
+            weights[graph] += graph.defaults.items()
+        unread = set(model.unread_weights)
+        may_nest = len(self._graphs) > 1 and model.header.ir_version >= 4
+        for value in model.constants.values:
+            if value.constant is not None and (value.uses or value in unread):
+                homes = {node.graph for node in value.readers()} if may_nest else set()
+                weights[homes.pop() if len(homes) == 1 else model.graph].append((value, value.constant))
+        return weights
+
+    def encode(self, placements: Placements) -> list[Piece]:
+        header = self._model.header
+        pieces = [
+            header.SerializeToString(),
+            *nested(tags.MODEL_GRAPH, self._graph(self._model.graph, placements)),
+        ]
+        reorderer = Reorderer(self._order, "cpu", self._embed_tensor)
+        for function in self._model.functions:
+            pieces += nested(tags.MODEL_FUNCTION, reorderer.encode(function.body))
+        return pieces
+
+    def _embed_tensor(self, span: Span) -> list[Piece] | None:
+        header = self._stored.external_tensors.get(span)
+        if header is None:
+            return None
+        return inline_tensor(read_tensor(self._stored.data, span, self._stored.side_files), header.name)
+
+    def _graph(self, graph: Graph, placements: Placements) -> list[Piece]:
+        pieces: list[Piece] = []
+        records: list[bytes] = []
+        for node in self._nodes[graph]:
+            encoded = _encode_node(node)
+            if node.subgraphs:
+                pieces.append(b"".join(records))
+                pieces += nested(tags.GRAPH_NODE, [encoded, *self._subgraph_attributes(node, placements)])
+                records = []
+            else:
+                records += (prefix(tags.GRAPH_NODE, len(encoded)), encoded)
+                if len(records) >= _RECORDS_PER_PIECE:
+                    pieces.append(b"".join(records))
+                    records = []
+        pieces += (b"".join(records), graph.header.SerializeToString())
+        for value, tensor in self._weights[graph]:
+            pieces += nested(tags.GRAPH_INITIALIZER, _encode_tensor(tensor, value.name or "", placements))
+            if self._model.header.ir_version < 4:
+                listed = helper.make_tensor_value_info(value.name or "", tensor.elem_type, tensor.shape)
+                pieces.append(GraphProto(input=[listed]).SerializeToString())
+        if graph.value_info:
+            pieces.append(b"".join(self._annotations(graph)))
+        return pieces
+
+    def _subgraph_attributes(self, node: Node, placements: Placements) -> Iterator[Piece]:
+        subgraphs = iter(node.subgraphs)
+        for head, count in node.op.subgraph_attributes:
+            tag = tags.ATTRIBUTE_GRAPH if head.type == AttributeProto.GRAPH else tags.ATTRIBUTE_GRAPHS
+            pieces: list[Piece] = [head.SerializeToString()]
+            for _ in range(count):
+                pieces += nested(tag, self._graph(next(subgraphs), placements))
+            yield from nested(tags.NODE_ATTRIBUTE, pieces)
+
+    def _annotations(self, graph: Graph) -> Iterator[bytes]:
+        """The stored value_info of the values that remain, unless it contradicts what was derived."""
+        computed = (value for node in self._nodes[graph] for value in node.outputs)
+        for value in (*computed, *(value for value, _ in self._weights[graph])):
+            encoded = graph.value_info.get(value.name or "")
+            if encoded is not None and not _contradicts(parse(ValueInfoProto, encoded), value.type):
+                yield field(tags.GRAPH_VALUE_INFO, bytes(encoded))
+
+
+def _encode_node(node: Node) -> bytes:
+    parts: list[bytes] = []
+    for value in node.inputs:
+        name = value.name.encode()  # type: ignore[union-attr]
+        parts += (_INPUT_PREFIXES[len(name)], name) if len(name) < _SHORT else (field(tags.NODE_INPUT, name),)
+    for value in node.outputs:
+        name = value.name.encode()  # type: ignore[union-attr]
+        parts += (
+            (_OUTPUT_PREFIXES[len(name)], name) if len(name) < _SHORT else (field(tags.NODE_OUTPUT, name),)
+        )
+    parts += (node.label, node.op.encoded)
+    return b"".join(parts)
+
+
+def _encode_tensor(tensor: Tensor, name: str, placements: Placements) -> list[Piece]:
+    if (entries := placements.get(tensor)) is None:
+        return inline_tensor(tensor, name)
+    described = tensor.describe(name)
+    described.data_location = TensorProto.EXTERNAL
+    for key, value in entries:
+        described.external_data.add(key=key, value=value)
+    return [described.SerializeToString()]
+
+
+def _contradicts(annotation: ValueInfoProto, derived: TensorType) -> bool:
+    tensor = annotation.type.tensor_type
+    if derived.elem_type and tensor.elem_type != derived.elem_type:
+        return True
+    if derived.shape is None or not tensor.HasField("shape"):
+        return False
+    dims = tensor.shape.dim
+    return len(dims) != len(derived.shape) or any(
+        dim.HasField("dim_value") and dim.dim_value != size and not sizes.is_opaque(size)
+        for dim, size in zip(dims, derived.shape, strict=True)
+    )

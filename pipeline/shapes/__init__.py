@@ -1,1 +1,0 @@
-"""Types, symbolic sizes and the values of shape tensors, derived from the inputs."""

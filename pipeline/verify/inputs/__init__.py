@@ -1,0 +1,1 @@
+"""Making and reading the inputs on which a model is run."""

@@ -1,0 +1,181 @@
+"""The worker's handle on one engine: start it, watch it through a job, and replace it."""
+
+import os
+import select
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing import Pipe
+from pathlib import Path
+from threading import Event, Lock
+
+from burnish.workers import engine
+from burnish.workers.engine.gpus import Gpu
+from burnish.workers.engine.protocol import MAY_STORE, READY, Convert, Order, Reply
+from burnish.workers.errors import EngineError
+from burnish.workers.host.cores import allow_all_cores
+from burnish.workers.redaction import redact
+from burnish.workers.storage.local import LocalPlace
+
+_MILLISECONDS_BETWEEN_LOOKS = 100
+_SECONDS_TO_START = 300
+_SECONDS_FOR_CHORES = 3600
+_LOG_LINES = 8
+_LOG_BYTES = 8192
+_LONGEST_CAUSE = 2000
+
+
+@dataclass(frozen=True)
+class Limits:
+    seconds: float
+    memory: int | None = None
+    """Resident bytes, without mapped files such as the model's weights."""
+
+
+class _InterruptedError(Exception):
+    pass
+
+
+class Engine:
+    """Used by one thread at a time, except that any thread may close it."""
+
+    def __init__(self, folder: Path, gpu: Gpu | None = None) -> None:
+        self.gpu = gpu
+        folder.mkdir()
+        self._scratch = folder / "files"
+        self._log = folder / "log"
+        self._ready = False
+        self._closed = False
+        self._closing = Lock()
+        self._start()
+
+    def await_ready(self) -> None:
+        if not self._ready:
+            self._ready = self._receive(Event(), Limits(_SECONDS_TO_START)) == READY
+
+    def run(self, order: Order, limits: Limits, stop: Event, may_store: Callable[[], bool]) -> Reply:
+        """Carry out an order. The engine is killed when `stop` is set or `may_store` says no."""
+        if not isinstance(order.task, Convert):
+            limits = Limits(_SECONDS_FOR_CHORES)  # Limits that suit a model may not suit a large summary.
+        if self._process.poll() is not None:
+            self._restart()  # It died while idle, which is not this job's doing.
+        try:
+            reply = self._converse(order, limits, stop, may_store)
+        except _InterruptedError:
+            reply = Reply(verdict="interrupted")
+        except EngineError as error:
+            reply = Reply(verdict="interrupted" if self._closed else "crashed", cause=str(error))
+        if reply.cuda_faulted or reply.verdict in ("crashed", "interrupted"):
+            self._restart()
+        if reply.cause:
+            return reply.model_copy(update={"cause": redact(reply.cause)[:_LONGEST_CAUSE]})
+        return reply
+
+    def close(self) -> None:
+        with self._closing:
+            self._closed = True
+            self._kill()
+
+    def _converse(self, order: Order, limits: Limits, stop: Event, may_store: Callable[[], bool]) -> Reply:
+        if not self._ready:
+            self._ready = self._receive(stop, Limits(_SECONDS_TO_START)) == READY
+        self._send(order.model_dump_json().encode())
+        started = time.monotonic()
+        while (message := self._receive(stop, limits, started)) == MAY_STORE:
+            asked = time.monotonic()
+            if not may_store():
+                raise _InterruptedError
+            started += time.monotonic() - asked  # Waiting for Redis is not the job's time.
+            self._send(MAY_STORE)
+        return Reply.model_validate_json(message)
+
+    def _send(self, message: bytes) -> None:
+        # A dead engine shows in the answer.
+        with suppress(OSError):
+            self._pipe.send_bytes(message)
+
+    def _receive(self, stop: Event, limits: Limits, started: float | None = None) -> bytes:
+        deadline = (started or time.monotonic()) + limits.seconds
+        while not self._poller.poll(_MILLISECONDS_BETWEEN_LOOKS):
+            if stop.is_set():
+                raise _InterruptedError
+            if self._process.poll() is not None:
+                raise self._death()  # A process that it started holds the pipe open.
+            if time.monotonic() > deadline:
+                raise self._failure(f"the job passed its time limit of {limits.seconds:g} s")
+            if limits.memory and self._memory() > limits.memory:
+                raise self._failure(f"the job passed its memory limit of {limits.memory / 2**20:,.0f} MiB")
+        try:
+            return self._pipe.recv_bytes()
+        except (EOFError, OSError):
+            raise self._death() from None
+
+    def _memory(self) -> int:
+        import psutil
+
+        with suppress(psutil.Error):
+            usage = psutil.Process(self._process.pid).memory_info()
+            return int(usage.rss - getattr(usage, "shared", 0))
+        return 0
+
+    def _death(self) -> EngineError:
+        # The pipe closes a moment before the interpreter has ended.
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(5)
+        self._kill()
+        status = self._process.returncode
+        if status >= 0:
+            return self._failure(f"the engine exited with status {status}")
+        name = next((known.name for known in signal.Signals if known == -status), f"signal {-status}")
+        hint = ", as happens when a host runs out of memory" if status == -signal.SIGKILL else ""
+        return self._failure(f"the engine was killed by {name}{hint}")
+
+    def _failure(self, cause: str) -> EngineError:
+        with suppress(FileNotFoundError), self._log.open("rb") as log:
+            log.seek(max(0, self._log.stat().st_size - _LOG_BYTES))
+            text = log.read().decode(errors="replace")
+            # Of a fatal error's dump, the start tells most: the innermost calls come first.
+            before, fatal, dump = text.partition("Fatal Python error")
+            lines = before.splitlines()[-_LOG_LINES:] + (fatal + dump).splitlines()[:_LOG_LINES]
+            if lines := [line for line in lines if line.strip()]:
+                cause += "; its last log lines:\n" + "\n".join(lines)
+        return EngineError(cause)
+
+    def _start(self) -> None:
+        self._scratch.mkdir()
+        self._ready = False
+        self._pipe, far_end = Pipe()
+        self._poller = select.poll()
+        self._poller.register(self._pipe, select.POLLIN)
+        environment = os.environ | {"CUDA_VISIBLE_DEVICES": self.gpu.visible_as if self.gpu else ""}
+        environment.pop("BURNISH_REDIS_URL", None)
+        with far_end, self._log.open("ab") as log:
+            log.truncate(0)
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-u", "-m", engine.__name__, str(far_end.fileno()), self._scratch],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=[far_end.fileno()],
+                env=environment,
+                start_new_session=True,  # Ctrl-C is for the worker to act on.
+            )
+        allow_all_cores(self._process.pid)
+
+    def _kill(self) -> None:
+        if self._process.returncode is None:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+
+    def _restart(self) -> None:
+        with self._closing:
+            if not self._closed:
+                self._kill()
+                self._pipe.close()
+                LocalPlace(self._scratch).remove_folder()
+                self._start()

@@ -1,5 +1,0 @@
-"""A batch's report.html."""
-
-from burnish.workers.page.rendering import render_page
-
-__all__ = ["render_page"]

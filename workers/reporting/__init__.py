@@ -1,0 +1,1 @@
+"""A batch's summary, page and table."""

@@ -1,0 +1,1 @@
+"""From a user's sources to a queued batch."""
