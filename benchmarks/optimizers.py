@@ -11,7 +11,7 @@ from typing import Any
 
 
 def with_burnish(source: Path, target: Path, verify: bool = False, **options: Any) -> None:
-    from burnish.pipeline.driver.convert import convert_file
+    from burnish.pipeline.driver.local_files import convert_file
     from burnish.pipeline.options import Options
 
     convert_file(source, target, Options(verify=verify, **options), device="cpu")

@@ -1,20 +1,34 @@
 """The conversion options, defined once for the commands, Python, job records and reports."""
 
 import os
-from typing import Annotated, Any, Literal
+from collections.abc import Callable
+from pathlib import PurePosixPath
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from burnish.pipeline.errors import OptionError
 from burnish.pipeline.spelling import suggestion
 
 Order = Literal["keep", "bfs", "dfs"]
 Device = Literal["auto", "cpu", "cuda"]
+Target = Literal["standard", "onnxruntime"]
+Variant = Literal["fp16", "int8", "q4", "q4f16"]
 
 Size = Annotated[int, Field(ge=0, lt=2**63)]
 Tolerance = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
-_LISTS = ("outputs", "skip", "only", "enable")
+_LISTS = ("outputs", "skip", "only", "enable", "variants")
+
+_IRREGULAR_FLAGS = {
+    "verify": "--no-verify",
+    "input_shapes": "--input-shape",
+    "dims": "--dim",
+    "variants": "--variant",
+}
+
+QUANTIZED_VARIANTS: tuple[Variant, ...] = ("int8", "q4", "q4f16")
+FLOAT16_VARIANTS: tuple[Variant, ...] = ("fp16", "q4f16")
 
 
 class Options(BaseModel):
@@ -23,7 +37,9 @@ class Options(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
     verify: bool = Field(default=True, description="Compare the result with the original in onnxruntime.")
-    verify_inputs: str | None = Field(default=None, description="An .npz file of inputs to verify with.")
+    verify_inputs: tuple[str, ...] = Field(
+        default=(), description="Also verify with the inputs in this .npz file. Repeatable."
+    )
     require_verified: bool = Field(default=False, description="Fail a model that cannot be verified.")
     rtol: Tolerance | None = Field(default=None, description="Relative tolerance of the verification.")
     atol: Tolerance | None = Field(default=None, description="Absolute tolerance of the verification.")
@@ -40,7 +56,69 @@ class Options(BaseModel):
     only: tuple[str, ...] = Field(default=(), description="Run no passes but this one.")
     enable: tuple[str, ...] = Field(default=(), description="Also run this opt-in pass.")
     external_data: bool = Field(default=False, description="Write the weights to a side file.")
-    explain: bool = Field(default=False, description="Say what each rewrite did and why.")
+    explain: bool = Field(default=False, description="Explain each rewrite, and each fusion that was missed.")
+    target: Target = Field(
+        default="standard", description="Write standard operators only, or onnxruntime's own operators too."
+    )
+    variants: tuple[Variant, ...] = Field(
+        default=(), description="Also write these variants of the result: fp16, int8, q4 or q4f16."
+    )
+    calibration: str | None = Field(
+        default=None, description="A folder of .npz inputs with which to calibrate quantization."
+    )
+    max_error: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = Field(
+        default=None, description="Raise the precision of a variant's layers until its error is below this."
+    )
+    fp16_io: bool = Field(default=False, description="Give float16 models float16 inputs and outputs.")
+    strip_metadata: bool = Field(
+        default=False, description="Remove the stack traces and local paths that exporters leave in a model."
+    )
+    latency: bool = Field(default=False, description="Time the original and each result in onnxruntime.")
+
+    @field_validator("verify_inputs", mode="before")
+    @classmethod
+    def _as_a_list_of_paths(cls, given: object) -> object:
+        """Python callers may give one path, and records of format 1 hold one path or null."""
+        if given is None or isinstance(given, str | os.PathLike):
+            given = [] if given is None else [given]
+        return [_as_text(each) for each in given] if isinstance(given, list | tuple) else given
+
+    @field_validator("calibration", mode="before")
+    @classmethod
+    def _as_a_path(cls, given: object) -> object:
+        return _as_text(given)
+
+    @field_validator("variants")
+    @classmethod
+    def _each_once(cls, variants: tuple[Variant, ...]) -> tuple[Variant, ...]:
+        return tuple(dict.fromkeys(variants))
+
+    def without_folders(self) -> Self:
+        """For reports and summaries, which get published: files keep their names, and lose their paths."""
+        return self.model_copy(
+            update={
+                "verify_inputs": tuple(PurePosixPath(path).name for path in self.verify_inputs),
+                "calibration": self.calibration and PurePosixPath(self.calibration).name,
+            }
+        )
+
+    def contradiction(self, spell: Callable[[str], str]) -> str | None:
+        """Why these options cannot go together. `spell` gives an option's name as the user wrote it."""
+        for name in ("require_verified", "verify_inputs"):
+            if getattr(self, name) and not self.verify:
+                return f"{spell(name)} contradicts {spell('verify')}"
+        if self.fp16 and self.variants:
+            return (
+                f"{spell('fp16')} replaces the main result, so it cannot go with {spell('variants')}; "
+                "ask for the variant fp16 instead"
+            )
+        if self.max_error is not None and not self.variants:
+            return f"{spell('max_error')} needs {spell('variants')}"
+        if self.calibration is not None and not set(self.variants) & set(QUANTIZED_VARIANTS):
+            return f"{spell('calibration')} needs one of the variants {', '.join(QUANTIZED_VARIANTS)}"
+        if self.fp16_io and not (self.fp16 or set(self.variants) & set(FLOAT16_VARIANTS)):
+            return f"{spell('fp16_io')} needs {spell('fp16')}, or the variant fp16 or q4f16"
+        return None
 
     @property
     def pins_sizes(self) -> bool:
@@ -52,18 +130,25 @@ class Options(BaseModel):
         return bool(self.pins_sizes or self.opset or self.fp16 or self.outputs or self.freeze_initializers)
 
 
+def _as_text(path: object) -> object:
+    return os.fspath(path) if isinstance(path, os.PathLike) else path
+
+
+def flag_of(name: str) -> str:
+    """The flag that sets an option to something other than its default."""
+    return _IRREGULAR_FLAGS.get(name) or "--" + name.replace("_", "-")
+
+
 def checked_options(given: dict[str, Any]) -> Options:
     """The options that a Python caller gave as keyword arguments."""
     if name := min(given.keys() - Options.model_fields.keys(), default=None):
         raise OptionError(f"there is no option {name!r}{suggestion(name, Options.model_fields)}")
-    if isinstance(given.get("verify_inputs"), os.PathLike):
-        given = given | {"verify_inputs": os.fspath(given["verify_inputs"])}
     given = given | {name: (given[name],) for name in _LISTS if isinstance(given.get(name), str)}
     try:
         options = Options(**given)
     except ValidationError as error:
         problem = error.errors()[0]
         raise OptionError(f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}") from None
-    if not options.verify and (options.require_verified or options.verify_inputs):
-        raise OptionError("require_verified and verify_inputs need verify=True")
+    if problem_text := options.contradiction(lambda name: "verify=False" if name == "verify" else name):
+        raise OptionError(problem_text)
     return options

@@ -1,3 +1,3 @@
-"""The release. Reports record it, and a new one makes stored results due again."""
+"""The release, which reports record."""
 
-VERSION = "0.1.0"
+VERSION = "0.2.0"

@@ -5,7 +5,7 @@ import sys
 if "burnish.workers.engine" in sys.orig_argv:
     from burnish.workers.engine import converting
     from burnish.workers.engine.protocol import Reply
-    from burnish.workers.reporting.summary import Figures
+    from burnish.workers.figures import Figures
 
     FIGURES = Figures(
         nodes_before=1234,

@@ -12,10 +12,13 @@ from typing import Any, get_args
 
 import onnx
 
-from burnish.pipeline.driver.convert import convert, convert_file
+from burnish.pipeline.driver.convert import convert
+from burnish.pipeline.driver.job import Job
+from burnish.pipeline.driver.local_files import convert_file
+from burnish.pipeline.driver.publishing import publish, staging_folder
 from burnish.pipeline.errors import OptionError, about
 from burnish.pipeline.io.write.in_memory import write_source
-from burnish.pipeline.io.write.staging import Staged, publish, staging_folder
+from burnish.pipeline.io.write.staging import Staged
 from burnish.pipeline.options import Device, Options, checked_options
 from burnish.pipeline.passes.definition import Pass
 from burnish.pipeline.report import Report
@@ -69,11 +72,11 @@ def optimize(
             path = (
                 write_source(model, folder / "source") if isinstance(model, onnx.ModelProto) else Path(model)
             )
-            staged, report = convert(path, folder, chosen, device=device, own_passes=passes)
+            made = convert(Job.local(path, chosen, device, passes), folder)
     except BaseException:
         shutil.rmtree(folder)
         raise
-    return Result(folder, staged, report, source)
+    return Result(folder, made.staged, made.report, source)
 
 
 def optimize_file(

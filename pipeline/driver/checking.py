@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 from burnish.pipeline.driver.attempt import Attempt, Converter
+from burnish.pipeline.driver.job import Job
 from burnish.pipeline.errors import VerificationError
 from burnish.pipeline.io.read.stored import StoredModel
 from burnish.pipeline.options import Options
@@ -16,41 +17,45 @@ from burnish.pipeline.verify.verifier import Mismatch, Subject, Verifier
 
 
 def convert_verified(
-    original: StoredModel, converter: Converter, passes: list[Pass], folder: Path, inputs: Path | None
+    original: StoredModel, converter: Converter, passes: list[Pass], folder: Path
 ) -> tuple[Attempt, Verification]:
-    attempt = converter.attempt(_new_folder(folder), passes)
+    attempt = converter.attempt(folder, passes)
     with converter.stopwatch.stage("verify"):
-        verifier = Verifier(_subject(original, converter, attempt, folder), converter.options, inputs)
+        verifier = Verifier(
+            _subject(original, converter, attempt, folder),
+            converter.job.options,
+            next(iter(converter.job.inputs), None),
+        )
     warnings = []
     while isinstance(verdict := _check(verifier, converter, attempt), Mismatch):
-        shutil.rmtree(attempt.staged.path.parent)
+        shutil.rmtree(attempt.written.staged.path.parent)
         culprit, symptom = _find_culprit(verifier, converter, passes, attempt, verdict, folder)
         warnings.append(f"the pass {culprit!r} was left out, because it changed the results: {symptom}")
         passes = [each for each in passes if each.name != culprit]
-        attempt = converter.attempt(_new_folder(folder), passes)
+        attempt = converter.attempt(folder, passes)
     if verdict.status == "unverified":
-        if converter.options.require_verified:
+        if converter.job.options.require_verified:
             raise VerificationError(f"the result had to be verified, and could not be: {verdict.reason}")
         if verdict.runs:
             warnings.append(f"the result may differ from the original: {verdict.reason}")
     return dataclasses.replace(attempt, warnings=warnings + attempt.warnings), verdict
 
 
-def _new_folder(parent: Path) -> Path:
-    return Path(tempfile.mkdtemp(dir=parent))
-
-
 def _subject(original: StoredModel, converter: Converter, attempt: Attempt, folder: Path) -> Subject:
-    if outputs := converter.options.outputs:
-        cutter = Converter(original, Options(verify=False, outputs=outputs), "cpu", converter.stopwatch)
-        original = StoredModel.open(cutter.attempt(_new_folder(folder), ()).staged.path)
+    if outputs := converter.job.options.outputs:
+        cutter = Converter(
+            original,
+            Job(original.path, Options(verify=False, outputs=outputs), device="cpu"),
+            converter.stopwatch,
+        )
+        original = StoredModel.open(cutter.attempt(folder, ()).written.staged.path)
     return Subject(original.path, skeleton_of(original), attempt.random_outputs)
 
 
 def _check(verifier: Verifier, converter: Converter, attempt: Attempt) -> Verification | Mismatch:
     with converter.stopwatch.stage("verify"):
         try:
-            return verifier.check(attempt.staged.path, attempt.elem_types)
+            return verifier.check(attempt.written.staged.path, attempt.elem_types)
         except Mismatch as mismatch:
             return mismatch
 
@@ -77,11 +82,10 @@ def _find_culprit(
             good = steps
     if bad == 0:
         raise VerificationError(
-            f"{_requests(converter.options)} changes the results, with no pass applied: {symptom}"
+            f"{_requests(converter.job.options)} changes the results, with no pass applied: {symptom}"
         )
     return culprit, symptom
 
 
 def _requests(options: Options) -> str:
-    targets = [f"opset {options.opset}"] * (options.opset is not None) + ["float16"] * options.fp16
-    return f"the conversion to {' and '.join(targets)}" if targets else "the conversion"
+    return "the conversion" if options.opset is None else f"the conversion to opset {options.opset}"

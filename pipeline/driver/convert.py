@@ -1,79 +1,137 @@
-"""One model in, one model and its report out."""
+"""The stages of a conversion, in order.
 
-from collections.abc import Iterable
+Whatever keeps the model's meaning comes before verification. Whatever loses precision comes after it, starts
+from the verified result, and so can never excuse a faulty pass.
+"""
+
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from burnish.pipeline.conversions.opset import require_known_opset
 from burnish.pipeline.conversions.opset_functions import with_converted_functions
-from burnish.pipeline.driver.attempt import Converter
-from burnish.pipeline.errors import about
+from burnish.pipeline.driver.attempt import Attempt, Converter
+from burnish.pipeline.driver.fingerprint import fingerprint, variant_fingerprint
+from burnish.pipeline.driver.job import Job, Made
+from burnish.pipeline.driver.targets import describe_runtime
+from burnish.pipeline.errors import BadInputError, BurnishError, ConversionError, VerificationError
 from burnish.pipeline.io.read.stored import StoredModel
-from burnish.pipeline.io.write.staging import Staged, publish, staging_folder
-from burnish.pipeline.options import Device, Options
+from burnish.pipeline.io.write.staging import Written
+from burnish.pipeline.options import Variant
 from burnish.pipeline.passes.catalog import select_passes
-from burnish.pipeline.passes.definition import Pass
-from burnish.pipeline.report import Report, Verification
+from burnish.pipeline.report import Contents, Report, Verification
 from burnish.pipeline.timing import Stopwatch
 
 
-def convert_file(
-    source: Path,
-    target: Path,
-    options: Options,
-    *,
-    device: Device = "auto",
-    inputs: Path | None = None,
-    own_passes: Iterable[Pass] = (),
-) -> Report:
-    """Write the result to `target`, its side file beside it, and the report last.
+def convert(job: Job, folder: Path) -> Made:
+    """Make the main result somewhere within `folder`."""
+    stopwatch = Stopwatch()
+    with stopwatch.stage("load"):
+        original = StoredModel.open(job.source)
+    with original.describing() as describe_source:
+        attempt, verification = _optimize_and_verify(original, job, folder, stopwatch)
+        with stopwatch.stage("write"):
+            source = describe_source()
+    made = _report_on(attempt, verification, source, job)
+    if job.options.fp16:
+        made = _in_float16(made, job, folder, stopwatch)
+    return _finished(made, job, stopwatch)
 
-    `inputs` is a local file of inputs to verify with, in place of `options.verify_inputs`.
+
+def derive_variants(
+    job: Job, parent: Made, variants: Iterable[Variant], folder: Path
+) -> Iterator[tuple[Variant, Made | BurnishError]]:
+    """Make one variant after the other within `folder`. One that fails does not stop its sisters.
+
+    The parent's files must stay where they are until the last variant has been made.
     """
-    with about(source.name), staging_folder(target) as folder:
-        staged, report = convert(source, folder, options, device=device, inputs=inputs, own_passes=own_passes)
-        publish(staged, report, target, source)
-    return report
+    if not (wanted := list(variants)):
+        return
+    from burnish.pipeline.driver.variants import VariantMaker
+
+    maker = VariantMaker(parent.staged.path, job, folder)
+    for variant in wanted:
+        stopwatch = Stopwatch()
+        try:
+            derived = maker.make(variant, stopwatch)
+        except (BadInputError, ConversionError) as error:
+            error.args = (f"the variant {variant} failed: {error}",)
+            yield variant, error
+            continue
+        made = _replacing(
+            parent,
+            derived.written,
+            job,
+            variant=variant,
+            fingerprint=variant_fingerprint(job, variant, parent.report.result.digest),
+            options=job.options.without_folders(),
+            fidelity=derived.fidelity,
+            warnings=tuple(derived.warnings),
+            explanation=(),
+        )
+        yield variant, _finished(made, job, stopwatch)
 
 
-def convert(
-    source: Path,
-    folder: Path,
-    options: Options,
-    *,
-    device: Device,
-    inputs: Path | None = None,
-    own_passes: Iterable[Pass] = (),
-) -> tuple[Staged, Report]:
-    """Leave the result somewhere within `folder`."""
-    passes, stopwatch = select_passes(options, own_passes), Stopwatch()
+def _optimize_and_verify(
+    original: StoredModel, job: Job, folder: Path, stopwatch: Stopwatch
+) -> tuple[Attempt, Verification]:
+    options, stored = job.options, original
+    passes = select_passes(options, job.own_passes)
     if options.opset is not None:
         require_known_opset(options.opset)
-    with stopwatch.stage("load"):
-        original = stored = StoredModel.open(source)
-        if options.opset is not None:
+        with stopwatch.stage("load"):
             stored = with_converted_functions(original, options.opset, folder)
-    with original.describing() as describe_source:
-        converter = Converter(stored, options, device, stopwatch)
-        if options.verify:
-            from burnish.pipeline.driver.checking import convert_verified
+    converter = Converter(stored, job, stopwatch)
+    if not options.verify:
+        return converter.attempt(folder, passes), Verification(
+            status="unverified", reason="verification was turned off"
+        )
+    from burnish.pipeline.driver.checking import convert_verified
 
-            inputs = inputs or (Path(options.verify_inputs) if options.verify_inputs else None)
-            attempt, verification = convert_verified(original, converter, passes, folder, inputs)
-        else:
-            attempt = converter.attempt(folder, passes)
-            verification = Verification(status="unverified", reason="verification was turned off")
-        with stopwatch.stage("write"):
-            contents = describe_source()
-    return attempt.staged, Report(
+    return convert_verified(original, converter, passes, folder)
+
+
+def _report_on(attempt: Attempt, verification: Verification, source: Contents, job: Job) -> Made:
+    report = Report(
         kind="convert",
-        options=options,
-        source=contents,
-        result=attempt.contents,
-        changed=attempt.run.changed or options.asks_for_a_change,
+        fingerprint=fingerprint(job, source.digest),
+        options=job.options.without_folders(),
+        source=source,
+        result=attempt.written.contents,
+        changed=attempt.run.changed or job.options.asks_for_a_change,
         rewrites=dict(attempt.run.rewrites.most_common()),
         verification=verification,
+        runtime=describe_runtime(attempt.written, job.options),
         sort=attempt.sorting,
-        seconds=stopwatch.seconds(),
+        seconds={},
         warnings=tuple(attempt.warnings),
         explanation=tuple(attempt.run.explanation),
     )
+    return Made(attempt.written.staged, report)
+
+
+def _in_float16(verified: Made, job: Job, folder: Path, stopwatch: Stopwatch) -> Made:
+    """`--fp16`: the result is verified only if the passes and the conversion both are."""
+    from burnish.pipeline.driver.float16 import derive_float16
+
+    with stopwatch.stage("derive"):
+        half = derive_float16(verified.staged.path, job, job.layout(), folder)
+    verification = verified.report.verification
+    if verification.status == "verified" and half.verdict is not None:
+        verification = half.verdict
+    if verification.status != "verified" and job.options.require_verified:
+        raise VerificationError(f"the result had to be verified, and could not be: {verification.reason}")
+    warnings = (*verified.report.warnings, *half.warnings)
+    return _replacing(verified, half.written, job, verification=verification, warnings=warnings)
+
+
+def _replacing(parent: Made, written: Written, job: Job, **fields: object) -> Made:
+    described = {
+        "result": written.contents,
+        "changed": True,
+        "runtime": describe_runtime(written, job.options),
+    }
+    return Made(written.staged, parent.report.model_copy(update=described | fields))
+
+
+def _finished(made: Made, job: Job, stopwatch: Stopwatch) -> Made:
+    return Made(made.staged, made.report.model_copy(update={"seconds": stopwatch.seconds()}))

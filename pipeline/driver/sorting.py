@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from burnish import kernels
+from burnish.pipeline.driver.publishing import publish, staging_folder
 from burnish.pipeline.errors import BadInputError, ConversionError, about
 from burnish.pipeline.io.read.edge_lists import is_edge_list, read_edge_list
 from burnish.pipeline.io.read.external import Reference
@@ -20,9 +21,7 @@ from burnish.pipeline.io.write.staging import (
     STAGED_NAME,
     Staged,
     copy_side_file,
-    publish,
     stage_pieces,
-    staging_folder,
 )
 from burnish.pipeline.options import Device, Options
 from burnish.pipeline.report import Contents, Report, Sorting, Verification

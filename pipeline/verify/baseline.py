@@ -63,7 +63,7 @@ def _find_trials(search: Search, options: Options, supplied: Supplied | None) ->
             trial = search.run(supplied.name, supplied.feed)
             trials = [] if trial.is_blank() else [trial]
         except RuntimeFailureError as error:
-            if options.verify_inputs is not None:
+            if options.verify_inputs:
                 raise BadInputError(f"the original does not run on {supplied.name}: {error}") from None
     trials += itertools.islice(search.trials(), _TRIALS - len(trials))
     if trials:

@@ -58,10 +58,10 @@ class Verifier:
             try:
                 self._supplied = Supplied(inputs.name, read_supplied(inputs, self._ports, options))
             except BadInputError:
-                if options.verify_inputs is not None:
+                if options.verify_inputs:
                     raise
 
-    def check(self, result: Path, float_types: frozenset[int]) -> Verification:
+    def check(self, result: Path, float_types: frozenset[int], *, lossy: bool = False) -> Verification:
         """Raises Mismatch if the result differs. `float_types` are those that either model computes in."""
         trials = self._baseline.trials
         if not trials:
@@ -73,7 +73,7 @@ class Verifier:
             with Session(result, seeded=self._seeded) as session:
                 for trial in trials:
                     doubts += self._compare(trial, session.run(trial.feed), comparison)
-            if self._options.fp16:
+            if lossy:
                 self._require_no_overflow(result, trials)
         except RuntimeFailureError as error:
             if isinstance(error, UnknownOpsetError) and self._options.opset is not None:

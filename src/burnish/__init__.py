@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from burnish.pipeline.passes.definition import Outcome, graph_pass, node_pass
     from burnish.pipeline.report import Report
     from burnish.workers.errors import QueueError, StoreError
-    from burnish.workers.records import Status
+    from burnish.workers.status import Status
     from burnish.workers.submit.batch import Batch
     from burnish.workers.submit.producer import submit
 
@@ -67,7 +67,7 @@ _HOMES = {
     "workers.submit.batch": "Batch",
     "workers.errors": "QueueError StoreError",
     "workers.submit.producer": "submit",
-    "workers.records": "Status",
+    "workers.status": "Status",
 }
 
 

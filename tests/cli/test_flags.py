@@ -35,7 +35,7 @@ def parse(line, **variables):
     [
         ("", {}),
         ("--no-verify", {"verify": False}),
-        ("--verify-inputs s3://b/x.npz", {"verify_inputs": "s3://b/x.npz"}),
+        ("--verify-inputs s3://b/x.npz", {"verify_inputs": ("s3://b/x.npz",)}),
         ("--require-verified --rtol 1e-3 --atol 0", {"require_verified": True, "rtol": 0.001, "atol": 0}),
         ("--input-shape x:1,3 --input-shape y:0", {"input_shapes": {"x": (1, 3), "y": (0,)}}),
         ("--input-shape input:0:1,224", {"input_shapes": {"input:0": (1, 224)}}),

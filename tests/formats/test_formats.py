@@ -36,9 +36,16 @@ def assert_holds(opened, original, where):
         assert opened == original, where
 
 
+def migrated(fields):
+    """All that format 2 changes of format 1: `verify_inputs` becomes a list."""
+    if "verify_inputs" in fields and not isinstance(fields["verify_inputs"], list):
+        fields["verify_inputs"] = [fields["verify_inputs"]] if fields["verify_inputs"] else []
+    return {name: value for name, value in fields.items() if name != "format"}
+
+
 def open_whole(kind, text):
     record = kind.model_validate_json(text)
-    assert_holds(json.loads(record.model_dump_json()), json.loads(text), kind.__name__)
+    assert_holds(json.loads(record.model_dump_json()), json.loads(text, object_hook=migrated), kind.__name__)
     return record
 
 

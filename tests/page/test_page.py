@@ -7,8 +7,9 @@ from playwright.sync_api import sync_playwright
 
 from burnish.pipeline.options import Options
 from burnish.pipeline.report import Contents, Report, Sorting, Verification
+from burnish.workers.figures import Entry, Figures
 from burnish.workers.reporting.page import render_page
-from burnish.workers.reporting.summary import Entry, Figures, Summary, Totals
+from burnish.workers.reporting.summary import Summary, Totals
 from tests.tools import require
 
 NO_BACKGROUND_TRAFFIC = [

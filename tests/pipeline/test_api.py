@@ -66,7 +66,7 @@ def test_temporary_files_go_with_the_result_or_the_failure(scratch):
         ({"dims": {"batch": -1}}, "dims.batch"),
         ({"device": "tpu"}, "device"),
         ({"skip": ["fold_constant"]}, "no pass 'fold_constant'.*fold_constants"),
-        ({"verify": False, "require_verified": True}, "need verify"),
+        ({"verify": False, "require_verified": True}, "contradicts verify=False"),
         ({"passes": [print]}, "is no pass"),
     ],
 )

@@ -14,8 +14,9 @@ from burnish.workers.host.policy import MOST_OUTAGES, Retry, Setbacks
 from burnish.workers.ledger.batches import Batches
 from burnish.workers.ledger.connection import Connection
 from burnish.workers.ledger.leases import Leases, new_token
-from burnish.workers.records import BatchRecord, JobRecord, Outcome, WorkerStatus
+from burnish.workers.records import BatchRecord, JobRecord, Outcome
 from burnish.workers.settings import load_settings
+from burnish.workers.status import WorkerStatus
 from tests.queued.servers import Redis
 from tests.tools import require
 

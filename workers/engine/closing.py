@@ -6,9 +6,10 @@ from datetime import UTC, datetime
 from burnish.workers.engine.protocol import Summarize
 from burnish.workers.engine.results import read_report, report_place
 from burnish.workers.engine.site import Site
+from burnish.workers.figures import Entry, Figures
 from burnish.workers.records import PAGE_FILE, SUMMARY_FILE
 from burnish.workers.reporting.page import render_page
-from burnish.workers.reporting.summary import MOST_REPORTS, Entry, Figures, Summary, Totals
+from burnish.workers.reporting.summary import MOST_REPORTS, Summary, Totals
 
 _PARALLEL_REQUESTS = 16
 

@@ -7,18 +7,20 @@ from pathlib import Path
 
 from burnish.kernels import DeviceError
 from burnish.kernels.devices import check_gpu, cuda_faulted
-from burnish.pipeline.driver.convert import convert_file
+from burnish.pipeline.driver.convert import convert as convert_model
+from burnish.pipeline.driver.job import Job
+from burnish.pipeline.driver.publishing import publish, staging_folder
 from burnish.pipeline.driver.sorting import sort_file
 from burnish.pipeline.driver.sources import side_files, source_digest
-from burnish.pipeline.errors import BadInputError
+from burnish.pipeline.errors import BadInputError, about
 from burnish.pipeline.options import Device
 from burnish.pipeline.report import Report
 from burnish.pipeline.version import VERSION
 from burnish.workers.engine import results
 from burnish.workers.engine.protocol import Convert, Reply
 from burnish.workers.engine.site import Site
+from burnish.workers.figures import Figures
 from burnish.workers.records import BatchRecord
-from burnish.workers.reporting.summary import Figures
 from burnish.workers.storage.local import LocalPlace
 from burnish.workers.storage.locating import locate
 from burnish.workers.storage.place import Place
@@ -84,7 +86,7 @@ def _fetch_inputs(source: Place, site: Site, folder: Path) -> Path | None:
     if site.batch.kind == "sort" or not site.batch.options.verify:
         return None
     # The pipeline would read this option as a path of its own, past the worker's roots.
-    if given := site.batch.inputs or site.batch.options.verify_inputs:
+    if given := site.batch.inputs or next(iter(site.batch.options.verify_inputs), None):
         return site.admit(locate(given)).fetch(folder)
     with suppress(FileNotFoundError):
         return site.admit(sample_inputs(source)).fetch(folder)
@@ -99,7 +101,12 @@ def _make(model: Path, made: Path, inputs: Path | None, batch: BatchRecord, devi
     try:
         if batch.kind == "sort":
             return sort_file(model, made, batch.options, device=device)
-        return convert_file(model, made, batch.options, device=device, inputs=inputs)
+        with about(model.name), staging_folder(made) as folder:
+            result = convert_model(
+                Job(model, batch.options, (inputs,) if inputs else (), device=device), folder
+            )
+            publish(result.staged, result.report, made)
+        return result.report
     except Exception:
         if device == "cpu" or not cuda_faulted():
             raise

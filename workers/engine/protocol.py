@@ -9,8 +9,8 @@ from typing import Literal
 from pydantic import Field
 
 from burnish.pipeline.options import Device
+from burnish.workers.figures import Entry, Figures
 from burnish.workers.records import BatchRecord, JobRecord, Record
-from burnish.workers.reporting.summary import Entry, Figures
 
 READY = b"ready"
 MAY_STORE = b"may store"

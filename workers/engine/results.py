@@ -4,7 +4,8 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from burnish.pipeline.report import REPORT_SUFFIX, Report
+from burnish.pipeline.file_names import REPORT_SUFFIX
+from burnish.pipeline.report import Report
 from burnish.workers.storage.place import Place
 
 

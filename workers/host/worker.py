@@ -24,8 +24,9 @@ from burnish.workers.host.policy import Retry, decide
 from burnish.workers.ledger.batches import Batches
 from burnish.workers.ledger.connection import Connection, patiently
 from burnish.workers.ledger.leases import Beat, Claim, Leases, new_token
-from burnish.workers.records import BatchRecord, JobRecord, Outcome, WorkerStatus
+from burnish.workers.records import BatchRecord, JobRecord, Outcome
 from burnish.workers.settings import Settings
+from burnish.workers.status import WorkerStatus
 
 log = logging.getLogger(__name__)
 

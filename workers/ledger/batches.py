@@ -6,10 +6,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from burnish.workers.errors import QueueError
+from burnish.workers.figures import Entry
 from burnish.workers.ledger.connection import Connection
-from burnish.workers.records import BatchRecord, Outcome, Status, WorkerStatus
-from burnish.workers.reporting.summary import Entry
+from burnish.workers.records import BatchRecord, Outcome
 from burnish.workers.settings import Settings
+from burnish.workers.status import Status, WorkerStatus
 
 CHUNK = 500
 """Jobs in one call: enough to hide the round trip, and few enough not to hold up the workers."""

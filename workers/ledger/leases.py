@@ -7,7 +7,8 @@ from dataclasses import asdict, dataclass
 from burnish.workers import queues
 from burnish.workers.host.policy import MOST_OUTAGES, Retry, Setbacks
 from burnish.workers.ledger.connection import Connection
-from burnish.workers.records import Outcome, WorkerStatus
+from burnish.workers.records import Outcome
+from burnish.workers.status import WorkerStatus
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from typing import Literal, Self
 from pydantic import BaseModel, ConfigDict
 
 from burnish.pipeline.options import Options
-from burnish.pipeline.report import Report
 from burnish.pipeline.version import VERSION
+from burnish.workers.figures import Entry
 
 MOST_REPORTS = 10_000
 """How many reports a summary repeats. Every job has its figures, and its report beside its result."""
@@ -17,51 +17,6 @@ MOST_REPORTS = 10_000
 
 class _Record(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True)
-
-
-class Figures(_Record):
-    """A report in one table row."""
-
-    nodes_before: int
-    nodes_after: int
-    bytes_before: int
-    bytes_after: int
-    verified: bool
-    reason: str | None = None
-    """Why it is unverified."""
-    device: str
-    seconds: float
-
-    @classmethod
-    def of(cls, report: Report) -> Self:
-        return cls(
-            nodes_before=report.source.nodes,
-            nodes_after=report.result.nodes,
-            bytes_before=report.source.bytes,
-            bytes_after=report.result.bytes,
-            verified=report.verification.status == "verified",
-            reason=report.verification.reason,
-            device=report.sort.device,
-            seconds=round(sum(report.seconds.values()), 4),
-        )
-
-
-class Entry(_Record):
-    """How one job ended."""
-
-    name: str
-    """The result's path under the destination."""
-    source: str
-    state: Literal["done", "failed", "cancelled"]
-    skipped: bool = False
-    """Done without work: the stored result was up to date."""
-    attempts: int = 0
-    cause: str | None = None
-    """Why it failed; may run over several lines."""
-    figures: Figures | None = None
-    """Present when it is done."""
-    report: Report | None = None
-    """Without its explanation, for at most MOST_REPORTS jobs, the unverified ones first."""
 
 
 class Totals(_Record):

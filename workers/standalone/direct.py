@@ -8,12 +8,13 @@ from threading import Event
 
 from burnish.workers import queues
 from burnish.workers.engine.protocol import Convert, Order, Summarize
+from burnish.workers.figures import Entry
 from burnish.workers.host.engine_pool import Crew
 from burnish.workers.host.engine_process import Limits
 from burnish.workers.host.policy import Setbacks, decide
-from burnish.workers.records import JobRecord, Outcome, Status
-from burnish.workers.reporting.summary import Entry
+from burnish.workers.records import JobRecord, Outcome
 from burnish.workers.settings import load_settings
+from burnish.workers.status import Status
 from burnish.workers.submit.plan import Plan
 
 

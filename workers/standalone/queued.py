@@ -8,14 +8,14 @@ from contextlib import contextmanager
 from urllib.parse import quote
 
 from burnish.workers.errors import QueueError, QueueOutageError
+from burnish.workers.figures import Entry
 from burnish.workers.host.engine_pool import Crew
 from burnish.workers.host.worker import Worker
 from burnish.workers.ledger.batches import Batches
 from burnish.workers.ledger.connection import Connection
 from burnish.workers.lifetime import die_with_parent, scratch_folder
-from burnish.workers.records import Status
-from burnish.workers.reporting.summary import Entry
 from burnish.workers.settings import load_settings
+from burnish.workers.status import Status
 from burnish.workers.submit.plan import Plan
 from burnish.workers.submit.producer import Producer
 

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from burnish.pipeline.options import Device
+from burnish.workers.figures import Entry
 from burnish.workers.host.engine_pool import start_crew
-from burnish.workers.records import Status
-from burnish.workers.reporting.summary import Entry
+from burnish.workers.status import Status
 from burnish.workers.storage.local import LocalPlace
 from burnish.workers.storage.locating import locate
 from burnish.workers.submit.plan import Plan

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from burnish.workers.errors import QueueOutageError
 from burnish.workers.ledger.batches import Batches
 from burnish.workers.ledger.connection import Connection, patiently
-from burnish.workers.records import Status
 from burnish.workers.settings import load_settings
+from burnish.workers.status import Status
 
 log = logging.getLogger(__name__)
 

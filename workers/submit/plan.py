@@ -36,11 +36,11 @@ def make_plan(
         from burnish.pipeline.passes.catalog import select_passes
 
         select_passes(options)
-    if options.verify_inputs is not None:
-        inputs = locate(options.verify_inputs)
+    if options.verify_inputs:
+        inputs = locate(options.verify_inputs[0])
         if inputs.size() is None:
             raise BadInputError(f"--verify-inputs {inputs}: no such file")
-        options = options.model_copy(update={"verify_inputs": str(inputs)})
+        options = options.model_copy(update={"verify_inputs": (str(inputs),)})
 
     destination = locate(out)
     destination.check_as_destination()

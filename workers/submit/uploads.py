@@ -18,7 +18,7 @@ _PARALLEL_UPLOADS = 8
 
 
 def with_uploaded_inputs(batch: BatchRecord) -> BatchRecord:
-    inputs = batch.options.verify_inputs and locate(batch.options.verify_inputs)
+    inputs = batch.options.verify_inputs and locate(batch.options.verify_inputs[0])
     if not isinstance(inputs, LocalPlace):
         return batch
     copy = locate(batch.destination) / batch.upload_folder("inputs") / inputs.name

@@ -1,22 +1,22 @@
-"""Putting a result on disk so that it is whole or absent."""
+"""Writing a result and its side file into a temporary folder."""
 
-import itertools
-import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from burnish.pipeline.errors import ConversionError
+from burnish.pipeline.graph.model import Model
 from burnish.pipeline.graph.tensor import Tensor
-from burnish.pipeline.io.read.stored import WORTH_A_THREAD_BYTES, digest_of
+from burnish.pipeline.io.read.stored import WORTH_A_THREAD_BYTES, StoredModel, describe_contents, digest_of
+from burnish.pipeline.io.wire.fields import Ints
 from burnish.pipeline.io.wire.pieces import Piece, size_of, stream
 from burnish.pipeline.io.write.writer import Placements, Writer
 from burnish.pipeline.limits import MAX_FILE_BYTES, MIB
-from burnish.pipeline.report import REPORT_SUFFIX, Report
+from burnish.pipeline.options import Order
+from burnish.pipeline.report import Contents
 
 STAGED_NAME = "result"
 _WORTH_MOVING_OUT_BYTES = 1024
@@ -31,6 +31,25 @@ class Staged:
     digest: str
     total_bytes: int
     side_files: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a model is laid out in its files."""
+
+    order: Order = "keep"
+    external_data: bool = False
+    side_file_name: str | None = None
+    """None names the side file by its contents."""
+
+
+@dataclass(frozen=True)
+class Written:
+    """A model in a temporary folder, and what a report says of it."""
+
+    staged: Staged
+    contents: Contents
+    levels: Ints
 
 
 def _side_file_name(digest: str) -> str:
@@ -61,14 +80,25 @@ def stage_pieces(folder: Path, pieces: list[Piece], side_files: Iterable[str] = 
     return Staged(path, digest, sum(file.stat().st_size for file in (path, *beside)), locations)
 
 
-def stage_model(folder: Path, writer: Writer, *, external_data: bool) -> Staged:
+def write_model(model: Model, stored: StoredModel, folder: Path, layout: Layout) -> Written:
+    """Write a model that was loaded from `stored` into a new folder within `folder`."""
+    writer = Writer(model, stored, layout.order)
+    external_data = layout.external_data or bool(stored.locations)
+    staged = _stage_model(Path(tempfile.mkdtemp(dir=folder)), writer, external_data, layout.side_file_name)
+    contents = describe_contents(
+        staged.digest, staged.total_bytes, writer.operator_counts(), staged.side_files
+    )
+    return Written(staged, contents, writer.levels[model.graph])
+
+
+def _stage_model(folder: Path, writer: Writer, external_data: bool, side_file_name: str | None) -> Staged:
     if not external_data and size_of(pieces := writer.encode({})) <= MAX_FILE_BYTES:
         return stage_pieces(folder, pieces)
-    placements = _write_side_file(folder, writer.tensors())
+    placements = _write_side_file(folder, writer.tensors(), side_file_name)
     return stage_pieces(folder, writer.encode(placements), {entries[0][1] for entries in placements.values()})
 
 
-def _write_side_file(folder: Path, tensors: Iterable[Tensor]) -> Placements:
+def _write_side_file(folder: Path, tensors: Iterable[Tensor], name: str | None) -> Placements:
     pieces: list[Piece] = []
     offsets: dict[Tensor, int] = {}
     end = 0
@@ -82,7 +112,8 @@ def _write_side_file(folder: Path, tensors: Iterable[Tensor]) -> Placements:
     if not offsets:
         return {}
     unnamed = folder / "weights"
-    location = unnamed.replace(folder / _side_file_name(_write_pieces(unnamed, pieces))).name
+    digest = _write_pieces(unnamed, pieces)
+    location = unnamed.replace(folder / (name or _side_file_name(digest))).name
     return {
         tensor: [("location", location), ("offset", str(offset)), ("length", str(tensor.nbytes))]
         for tensor, offset in offsets.items()
@@ -93,60 +124,3 @@ def copy_side_file(source: Path, folder: Path) -> str:
     name = _side_file_name(digest_of([], [source]))
     shutil.copyfile(source, folder / name)
     return name
-
-
-@contextmanager
-def staging_folder(target: Path) -> Iterator[Path]:
-    """A temporary folder on the target's file system, from which a rename is atomic.
-
-    The folders that had to be made for it go again if nothing is left in them.
-    """
-    if target.is_dir():
-        raise ConversionError(f"the output {str(target)!r} is a folder; give the path of the file to write")
-    if target.exists() and not target.is_file():
-        raise ConversionError(f"the output {str(target)!r} is no regular file, so it is not replaced")
-    made = [*itertools.takewhile(lambda parent: not parent.exists(), target.parents)]
-    try:
-        with _temporary_folder(target.parent) as folder:
-            yield Path(folder)
-    finally:
-        for parent in made:
-            with suppress(OSError):
-                parent.rmdir()
-
-
-def _temporary_folder(parent: Path, tries: int = 5) -> tempfile.TemporaryDirectory[str]:
-    try:
-        parent.mkdir(parents=True, exist_ok=True)
-        return tempfile.TemporaryDirectory(prefix=".burnish-", dir=parent)
-    except OSError as error:
-        if tries == 1 or not isinstance(error, FileNotFoundError):
-            error.filename = str(parent)  # The temporary name would mean nothing to the user.
-            raise
-    # Another job made the same folder, failed, and has just removed it.
-    return _temporary_folder(parent, tries - 1)
-
-
-def publish(staged: Staged, report: Report, target: Path, source: Path | None = None) -> None:
-    """Move a staged result into place: data, then model, then the report that marks it complete."""
-    if source is not None and any(
-        _is_same(target, source.parent / each) for each in report.source.side_files
-    ):
-        raise ConversionError(f"the output {str(target)!r} holds the source's weights, so it is not replaced")
-    folder = staged.path.parent
-    staged_report, report_path = folder / "report", target.with_name(target.name + REPORT_SUFFIX)
-    staged_report.write_text(report.model_dump_json(indent=2) + "\n", encoding="utf-8")
-    moves = {folder / location: target.parent / location for location in staged.side_files}
-    moves[staged.path] = target
-    if source is not None and _is_same(target, source):
-        # The only copy of the model is about to be replaced, so its successor must survive a power cut.
-        for path in moves:
-            with path.open("rb") as file:
-                os.fsync(file.fileno())
-    report_path.unlink(missing_ok=True)
-    for path, destination in (moves | {staged_report: report_path}).items():
-        path.replace(destination)
-
-
-def _is_same(first: Path, second: Path) -> bool:
-    return first.exists() and second.exists() and first.samefile(second)

@@ -6,8 +6,10 @@ from contextlib import contextmanager
 import typer
 
 from burnish.cli import terminal
-from burnish.workers.records import BATCHES_FOLDER, PAGE_FILE, Kind, Status
-from burnish.workers.reporting.summary import Entry, Totals
+from burnish.workers.figures import Entry
+from burnish.workers.records import BATCHES_FOLDER, PAGE_FILE, Kind
+from burnish.workers.reporting.summary import Totals
+from burnish.workers.status import Status
 
 _MOST_ROWS = 200
 _MOST_CAUSES = 50

@@ -8,8 +8,9 @@ import typer
 from burnish.cli import terminal
 from burnish.cli.flags import DeviceFlag, JsonFlag, OrderFlag, with_conversion_options
 from burnish.pipeline.errors import BadInputError
+from burnish.pipeline.file_names import REPORT_SUFFIX
 from burnish.pipeline.options import Options
-from burnish.pipeline.report import REPORT_SUFFIX, Report, Verification
+from burnish.pipeline.report import Report, Verification
 
 Target = Annotated[
     str, typer.Argument(metavar="OUT", help="The file or folder to write to; the report goes to OUT.json.")
@@ -25,7 +26,7 @@ def optimize(
     as_json: JsonFlag = False,
 ) -> None:
     """Optimize one model in this process, with no queue."""
-    from burnish.pipeline.driver.convert import convert_file
+    from burnish.pipeline.driver.local_files import convert_file
 
     target = _target_file(source, out)
     report = convert_file(Path(source), target, options, device=device)

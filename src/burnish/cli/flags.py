@@ -3,13 +3,13 @@
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar, cast
 
 import typer
 from pydantic import ValidationError
 
 from burnish.pipeline.errors import OptionError
-from burnish.pipeline.options import Device, Options, Order
+from burnish.pipeline.options import Device, Options, Order, Target, Variant, flag_of
 
 Pinned = TypeVar("Pinned")
 
@@ -32,7 +32,9 @@ OrderFlag = Annotated[Order, _conversion("order", "--order")]
 def _options_from_flags(
     *,
     verify: Annotated[bool, _conversion("verify", "--verify/--no-verify")] = True,
-    verify_inputs: Annotated[str | None, _conversion("verify_inputs", "--verify-inputs", "FILE")] = None,
+    verify_inputs: Annotated[
+        list[str] | None, _conversion("verify_inputs", "--verify-inputs", "FILE")
+    ] = None,
     require_verified: Annotated[bool, _conversion("require_verified", "--require-verified")] = False,
     rtol: Annotated[float | None, _conversion("rtol", "--rtol", "X")] = None,
     atol: Annotated[float | None, _conversion("atol", "--atol", "X")] = None,
@@ -50,14 +52,18 @@ def _options_from_flags(
     enable: Annotated[list[str] | None, _conversion("enable", "--enable", "PASS")] = None,
     external_data: Annotated[bool, _conversion("external_data", "--external-data")] = False,
     explain: Annotated[bool, _conversion("explain", "--explain")] = False,
+    target: Annotated[Target, _conversion("target", "--target")] = "standard",
+    variants: Annotated[list[str] | None, _conversion("variants", "--variant", "fp16,int8,q4,q4f16")] = None,
+    calibration: Annotated[str | None, _conversion("calibration", "--calibration", "FOLDER")] = None,
+    max_error: Annotated[float | None, _conversion("max_error", "--max-error", "X")] = None,
+    fp16_io: Annotated[bool, _conversion("fp16_io", "--fp16-io")] = False,
+    strip_metadata: Annotated[bool, _conversion("strip_metadata", "--strip-metadata")] = False,
+    latency: Annotated[bool, _conversion("latency", "--latency")] = False,
 ) -> Options:
-    if not verify and (require_verified or verify_inputs):
-        other = "--require-verified" if require_verified else "--verify-inputs"
-        raise OptionError(f"--no-verify contradicts {other}")
     try:
         options = Options(
             verify=verify,
-            verify_inputs=verify_inputs,
+            verify_inputs=tuple(verify_inputs or ()),
             require_verified=require_verified,
             rtol=rtol,
             atol=atol,
@@ -73,11 +79,21 @@ def _options_from_flags(
             enable=_items("--enable", enable),
             external_data=external_data,
             explain=explain,
+            target=target,
+            variants=cast("tuple[Variant, ...]", _items("--variant", variants)),
+            calibration=calibration,
+            max_error=max_error,
+            fp16_io=fp16_io,
+            strip_metadata=strip_metadata,
+            latency=latency,
         )
     except ValidationError as error:
         problem = error.errors()[0]
-        name = str(problem["loc"][0]).replace("_", "-").removesuffix("s") if problem["loc"] else "options"
-        raise OptionError(f"--{name} {problem['input']}: {problem['msg']}") from error
+        raise OptionError(
+            f"{flag_of(str(problem['loc'][0]))} {problem['input']}: {problem['msg']}"
+        ) from error
+    if contradiction := options.contradiction(flag_of):
+        raise OptionError(contradiction)
     if options.skip or options.only or options.enable:
         from burnish.pipeline.passes.catalog import select_passes
 

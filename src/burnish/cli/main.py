@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from burnish.cli import batches, converting, hosts, inspecting, terminal
+from burnish.cli import converting, following, hosts, inspecting, submitting, terminal
 from burnish.pipeline.errors import BurnishError, OptionError
 from burnish.pipeline.version import VERSION
 
@@ -66,13 +66,13 @@ def burnish(
 
 
 # `--help` lists the commands in this order; the fleet's come first.
-app.command()(batches.run)
-app.command()(batches.submit)
+app.command()(submitting.run)
+app.command()(submitting.submit)
 app.command()(hosts.worker)
-app.command()(batches.status)
-app.command()(batches.wait)
-app.command()(batches.cancel)
-app.command()(batches.retry)
+app.command()(following.status)
+app.command()(following.wait)
+app.command()(following.cancel)
+app.command()(following.retry)
 app.command()(hosts.doctor)
 app.command()(converting.optimize)
 app.command()(converting.sort)

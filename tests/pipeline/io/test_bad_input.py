@@ -10,7 +10,7 @@ from onnx import TensorProto, helper
 
 import burnish
 from burnish.pipeline import limits
-from burnish.pipeline.driver.convert import convert_file
+from burnish.pipeline.driver.local_files import convert_file
 from burnish.pipeline.driver.overview import overview
 from burnish.pipeline.driver.sorting import sort_file
 from burnish.pipeline.options import Options

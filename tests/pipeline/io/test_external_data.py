@@ -8,7 +8,7 @@ from blake3 import blake3
 from onnx import numpy_helper
 
 import burnish
-from burnish.pipeline.driver.convert import convert_file
+from burnish.pipeline.driver.local_files import convert_file
 from burnish.pipeline.driver.sorting import sort_file
 from burnish.pipeline.driver.sources import side_files, source_digest
 from burnish.pipeline.io.write import in_memory, staging

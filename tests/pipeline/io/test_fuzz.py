@@ -16,7 +16,7 @@ from onnx import helper, numpy_helper
 
 from burnish import BurnishError
 from burnish.kernels import jit
-from burnish.pipeline.driver.convert import convert_file
+from burnish.pipeline.driver.local_files import convert_file
 from burnish.pipeline.driver.overview import overview
 from burnish.pipeline.driver.sorting import sort_file
 from burnish.pipeline.io.read.stored import StoredModel

@@ -12,7 +12,7 @@ import onnx
 import pytest
 
 import burnish
-from burnish.pipeline.driver.convert import convert_file
+from burnish.pipeline.driver.local_files import convert_file
 from burnish.pipeline.driver.sorting import sort_file
 from burnish.pipeline.options import Options
 from tests.pipeline.samples import MODELS, files_in, operators, two_layers

@@ -16,7 +16,8 @@ from jinja2 import Environment, StrictUndefined
 from rich.filesize import decimal
 
 from burnish.pipeline.report import Report
-from burnish.workers.reporting.summary import Entry, Summary
+from burnish.workers.figures import Entry
+from burnish.workers.reporting.summary import Summary
 
 
 def render_page(summary: Summary) -> str:

@@ -1,0 +1,34 @@
+"""The conversions that keep a model's meaning, before and after the passes."""
+
+from burnish.pipeline.conversions import interface, opset, pinning
+from burnish.pipeline.errors import ConversionError
+from burnish.pipeline.graph.model import Model
+from burnish.pipeline.options import Options
+
+
+def prepare(model: Model, options: Options) -> None:
+    """The part that comes before the passes."""
+    if model.header.training_info and (
+        options.fp16 or options.variants or options.outputs or options.opset not in (None, model.opset)
+    ):
+        raise ConversionError(
+            "it holds training graphs, which --opset, --fp16, --variant and --outputs would break"
+        )
+    if options.freeze_initializers:
+        interface.freeze_initializers(model)
+    if options.pins_sizes:
+        pinning.pin_sizes(model.graph, options.input_shapes, options.dims)
+    if options.outputs:
+        interface.drop_what_outputs_do_not_need(model)
+    if options.opset is not None:
+        opset.convert_opset(model, options.opset)
+
+
+def complete(model: Model, options: Options) -> list[str]:
+    """The part that needs the types which the passes derived. Returns warnings."""
+    if options.outputs:
+        interface.declare_outputs(model.graph)
+    if options.pins_sizes:
+        pinning.state_output_sizes(model.graph)
+    hint = interface.overridable_weights_hint(model.graph)
+    return [hint] if hint else []

@@ -1,0 +1,96 @@
+"""The report that is stored beside each result."""
+
+from typing import Literal
+
+from pydantic import Field, field_validator
+
+from burnish.pipeline.options import Options, Target, Variant
+from burnish.pipeline.report.fidelity import Fidelity
+from burnish.pipeline.report.record import Record
+from burnish.pipeline.report.verification import Verification
+from burnish.pipeline.version import VERSION
+
+__all__ = ["Contents", "Fidelity", "Latency", "Report", "Rewrite", "Runtime", "Sorting", "Verification"]
+
+
+class Contents(Record):
+    """What a source or a result holds."""
+
+    digest: str
+    """BLAKE3, in hex, of the file followed by its side files in the order of their locations."""
+    bytes: int
+    """The size of the file and its side files."""
+    nodes: int
+    """Counted through subgraphs and called functions, Constant excepted."""
+    operators: dict[str, int] = Field(default_factory=dict)
+    side_files: tuple[str, ...] = ()
+    """Sorted locations, relative to the file's folder."""
+
+
+class Sorting(Record):
+    """Where the main graph was sorted, and the levels of the result."""
+
+    device: str
+    reason: str
+    levels: int
+    widest_level: int
+    widths: tuple[int, ...]
+    """Nodes per level; in a deep graph, the widest of each of at most 64 equal runs of levels."""
+
+
+class Rewrite(Record):
+    """One rewrite, as `--explain` tells it."""
+
+    pass_name: str
+    node: str
+    what: str
+    why: str
+
+
+class Runtime(Record):
+    """What it takes to run a result."""
+
+    target: Target
+    oldest_onnxruntime: str | None
+    """The first release that loads the result; None if no known release does."""
+
+
+class Latency(Record):
+    """The result's time in onnxruntime, beside the original's on the same inputs."""
+
+    ratio: float
+    original_seconds: float
+    result_seconds: float
+
+
+class Report(Record):
+    """What was done to one model or edge list."""
+
+    format: Literal[2] = 2
+    version: str = VERSION
+    kind: Literal["convert", "sort"]
+    variant: Variant | None = None
+    """Which variant this is; None for the main result."""
+    fingerprint: str | None = None
+    """A digest of all that affects this result. A result with the wanted fingerprint is up to date."""
+    options: Options
+    source: Contents
+    result: Contents
+    changed: bool
+    rewrites: dict[str, int] = Field(default_factory=dict)
+    """How often each pass changed something."""
+    verification: Verification
+    fidelity: Fidelity | None = None
+    runtime: Runtime | None = None
+    latency: Latency | None = None
+    sort: Sorting
+    seconds: dict[str, float]
+    """Time per stage."""
+    warnings: tuple[str, ...] = ()
+    explanation: tuple[Rewrite, ...] = ()
+
+    @field_validator("format", mode="before")
+    @classmethod
+    def _migrate(cls, stored: object) -> object:
+        """Format 1 had at most one file in `options.verify_inputs`, which `Options` turns into a list."""
+        return 2 if stored == 1 else stored

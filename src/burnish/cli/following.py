@@ -1,0 +1,110 @@
+"""The commands that follow batches: `status`, `wait`, `cancel` and `retry`."""
+
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from burnish.cli import batch_display, terminal
+from burnish.cli.flags import JsonFlag, flag
+from burnish.cli.fleet_flags import (
+    BatchId,
+    RedisFlag,
+)
+from burnish.workers.errors import QueueError
+from burnish.workers.records import Record
+from burnish.workers.status import Status
+
+if TYPE_CHECKING:
+    from burnish.workers.ledger.batches import Batches
+    from burnish.workers.submit.batch import Batch
+
+WaitFlag = Annotated[bool, flag("--wait", "Follow the batch to its end.")]
+
+_SECONDS_UNTIL_LONELY = 5
+
+
+def status(
+    batch_id: Annotated[str | None, typer.Argument(metavar="BATCH", help="A batch's id.")] = None,
+    redis_url: RedisFlag = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Show one batch, or the recent batches and the live workers."""
+    ledger = _ledger(redis_url)
+    if batch_id is not None:
+        batch_display.show_status(ledger.status(batch_id), as_json)
+        return
+    batches, workers = ledger.recent(), ledger.workers()
+    if as_json:
+        found: dict[str, Sequence[Record]] = {"batches": batches, "workers": workers}
+        terminal.print_json({key: [each.model_dump(mode="json") for each in found[key]] for key in found})
+        return
+    if batches:
+        rows = [(each.batch, each.state, batch_display.counts(each), each.destination) for each in batches]
+        terminal.print_table(("Batch", "State", "Jobs", "Destination"), rows)
+    terminal.say("" if batches else "No batches.")
+    if workers:
+        hosts = [(each.name, each.version, ", ".join(each.devices), ", ".join(each.jobs)) for each in workers]
+        terminal.print_table(("Worker", "Version", "Engines", "Working on"), hosts)
+    else:
+        terminal.say("No worker is alive.")
+
+
+def wait(batch_id: BatchId, redis_url: RedisFlag = None, as_json: JsonFlag = False) -> None:
+    """Follow a batch to its end."""
+    from burnish.workers.ledger.connection import patiently
+
+    batch, ledger = find_batch(batch_id, redis_url), _ledger(redis_url)
+    look_for_workers = time.monotonic() + _SECONDS_UNTIL_LONELY
+
+    def update(status: Status) -> None:
+        nonlocal look_for_workers
+        show(batch_display.ended_jobs(status), status.total)
+        if time.monotonic() > look_for_workers:
+            look_for_workers = time.monotonic() + _SECONDS_UNTIL_LONELY
+            with suppress(QueueError):
+                if not ledger.workers():
+                    terminal.note("No worker is alive; the batch waits for one (`burnish worker`).")
+                    look_for_workers = float("inf")
+
+    try:
+        with batch_display.progress_bar("Working", 0) as show:
+            ended = batch.wait(progress=update)
+    except KeyboardInterrupt:
+        terminal.note(f"The batch goes on; `burnish cancel {batch_id}` stops it.")
+        raise
+    entries = patiently(lambda: ledger.entries(batch_id), 60)
+    batch_display.show_ending(ended, list(entries.values()), as_json)
+
+
+def cancel(batch_id: BatchId, redis_url: RedisFlag = None, as_json: JsonFlag = False) -> None:
+    """Stop a batch's queued and running jobs."""
+    batch_display.show_status(find_batch(batch_id, redis_url).cancel(), as_json)
+
+
+def retry(
+    batch_id: BatchId, follow: WaitFlag = False, redis_url: RedisFlag = None, as_json: JsonFlag = False
+) -> None:
+    """Queue a batch's failed jobs again."""
+    queued = find_batch(batch_id, redis_url).retry()
+    if follow:
+        wait(batch_id, redis_url, as_json)
+    else:
+        batch_display.show_status(queued, as_json)
+
+
+def find_batch(batch_id: str, redis_url: str | None) -> "Batch":
+    from burnish.workers.submit.batch import Batch
+
+    return Batch(batch_id, redis_url=redis_url)
+
+
+def _ledger(redis_url: str | None) -> "Batches":
+    from burnish.workers.ledger.batches import Batches
+    from burnish.workers.ledger.connection import Connection
+    from burnish.workers.settings import load_settings
+
+    settings = load_settings(redis_url=redis_url)
+    return Batches(Connection(settings), settings)

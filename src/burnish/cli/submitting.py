@@ -1,0 +1,112 @@
+"""The commands that make batches: `run` and `submit`."""
+
+import signal
+from typing import Annotated
+
+from burnish.cli import batch_display, terminal
+from burnish.cli.flags import DeviceFlag, JsonFlag, flag, with_conversion_options
+from burnish.cli.fleet_flags import (
+    ConcurrencyFlag,
+    ForceFlag,
+    MemoryLimitFlag,
+    OutFlag,
+    RedisFlag,
+    SortOnlyFlag,
+    Sources,
+    TimeLimitFlag,
+)
+from burnish.cli.following import WaitFlag, find_batch, wait
+from burnish.pipeline.options import Options
+from burnish.workers.status import Status
+
+
+@with_conversion_options
+def run(
+    sources: Sources,
+    out: OutFlag,
+    options: Options,
+    sort_only: SortOnlyFlag = False,
+    force: ForceFlag = False,
+    concurrency: ConcurrencyFlag = None,
+    device: DeviceFlag = "auto",
+    time_limit: TimeLimitFlag = None,
+    memory_limit: MemoryLimitFlag = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Optimize many models on this machine."""
+    from burnish.workers.host.cores import usable_cores
+    from burnish.workers.standalone.running import find_server, run_batch
+    from burnish.workers.submit.plan import make_plan
+
+    signals = _interrupt_on_signals()
+
+    def update(status: Status) -> None:
+        if signals:
+            raise KeyboardInterrupt  # Python drops one that is raised within a finalizer.
+        show(batch_display.ended_jobs(status), status.total)
+
+    plan = make_plan(sources, out, options, sort_only=sort_only, force=force)
+    if not find_server():
+        terminal.note("Neither redis-server nor valkey-server is installed, so this runs without a queue.")
+    try:
+        with batch_display.progress_bar("Working", len(plan.sources)) as show:
+            ending = run_batch(
+                plan,
+                concurrency or usable_cores(),
+                device,
+                {"time_limit": time_limit, "memory_limit": memory_limit},
+                update,
+            )
+    except KeyboardInterrupt:
+        terminal.note("Interrupted. The finished results are stored; run the same command to resume.")
+        raise
+    batch_display.show_ending(*ending, as_json)
+
+
+@with_conversion_options
+def submit(
+    sources: Sources,
+    out: OutFlag,
+    options: Options,
+    sort_only: SortOnlyFlag = False,
+    force: ForceFlag = False,
+    priority: Annotated[bool, flag("--priority", "Pass the batches that were queued without it.")] = False,
+    follow: WaitFlag = False,
+    redis_url: RedisFlag = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Queue models for the fleet, and print the batch's id."""
+    from burnish.workers.settings import load_settings
+    from burnish.workers.submit.plan import make_plan
+    from burnish.workers.submit.producer import Producer
+
+    producer = Producer(load_settings(redis_url=redis_url))
+    plan = make_plan(sources, out, options, sort_only=sort_only, force=force, priority=priority)
+    batch_id, total = plan.batch.id, len(plan.sources)
+    terminal.note(f"Queueing {total:,} {'job' if total == 1 else 'jobs'} as batch {batch_id}")
+    try:
+        with batch_display.progress_bar("Queueing", total) as show:
+            producer.queue(plan, lambda queued: show(queued, total))
+    except KeyboardInterrupt:
+        terminal.note(f"Interrupted. The jobs queued so far go on; `burnish cancel {batch_id}` stops them.")
+        raise
+    if not as_json:
+        terminal.say(batch_id)
+    if follow:
+        wait(batch_id, redis_url, as_json)
+    elif as_json:
+        terminal.print_json(find_batch(batch_id, redis_url).status())
+
+
+def _interrupt_on_signals() -> list[int]:
+    """Treat SIGTERM and SIGHUP like Ctrl-C. The list grows by each signal that arrives."""
+    received: list[int] = []
+
+    def interrupt(number: int, frame: object) -> None:
+        received.append(number)
+        raise KeyboardInterrupt
+
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is not signal.SIG_IGN:
+            signal.signal(number, interrupt)
+    return received
