@@ -48,6 +48,12 @@ class Search:
         if second := second or self._find(1, lambda: [taken]):
             yield second[0]
 
+    def realistic(self, count: int, seed: int) -> list[Values]:
+        for style in Style:
+            if found := self._first_with_outputs(self._layouts(0), style, 0):
+                return [generate(self._ports, found[1], style, 0, (seed, draw)) for draw in range(count)]
+        return []
+
     def run(self, origin: str, feed: Values) -> Trial:
         trial = Trial(origin, feed, self._session.run(feed))
         # A second run of a random model would show its next draws, not its rounding.

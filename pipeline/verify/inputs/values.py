@@ -40,13 +40,15 @@ class CannotGenerateError(Exception):
     """No values are made for these inputs."""
 
 
-def generate(ports: list[Port], layout: Layout, style: Style, setting: int) -> Values:
+def generate(
+    ports: list[Port], layout: Layout, style: Style, setting: int, seed: tuple[int, ...] = ()
+) -> Values:
     elements = sum(math.prod(shape) for shape in layout.shapes.values())
     if elements > _MOST_ELEMENTS:
         raise CannotGenerateError(
             f"they would have {elements:,} elements, and the limit is {_MOST_ELEMENTS:,}"
         )
-    random = np.random.default_rng([setting, style.value])
+    random = np.random.default_rng([setting, style.value, *seed])
     return {port.name: _Maker(port, layout, style, setting, random).value(port.type) for port in ports}
 
 
