@@ -8,6 +8,7 @@ from burnish.pipeline.report import Runtime
 
 def prepare_for_target(model: Model, options: Options) -> None:
     """Runs after the requested conversions and before the passes."""
+    model.target = options.target
 
 
 def describe_runtime(result: Written, options: Options) -> Runtime:

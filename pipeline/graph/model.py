@@ -16,6 +16,7 @@ from burnish.pipeline.graph.types import ABSENT
 
 if TYPE_CHECKING:
     from burnish.pipeline.io.read.functions import Function, Functions
+    from burnish.pipeline.options import Target
 
 _WIDE_NODE = 16
 
@@ -33,6 +34,8 @@ class Model:
         self.functions = functions
         self.stored_bytes = stored_bytes
         self.opsets = {standard_domain(entry.domain): entry.version for entry in header.opset_import}
+        self.target: Target = "standard"
+        """Under "onnxruntime", passes may write that runtime's own operators."""
         self.operators = OperatorTable(self.opsets)
         self.constants = Constants()
         self.nonzero = NonzeroSizes()
@@ -51,6 +54,13 @@ class Model:
     @property
     def opset(self) -> int:
         return self.opsets.get("", 0)
+
+    def import_added_domains(self) -> None:
+        """Import version 1 of each domain that only added nodes use. Call it once the nodes are final."""
+        if missing := self.operators.added_domains - self.opsets.keys():
+            for domain in sorted(missing & {node.op.proto.domain for node in self.nodes if node.alive}):
+                self.opsets[domain] = 1
+                self.header.opset_import.add(domain=domain, version=1)
 
     def add(self, node: Node) -> Node:
         node.graph.members.append(node)

@@ -15,6 +15,9 @@ from burnish.pipeline.graph.kinds import RANDOM
 OLDEST_OPSET = 7
 """Earlier operators broadcast by other rules, and onnxruntime does not run them."""
 ML_DOMAIN = "ai.onnx.ml"
+ONNXRUNTIME_DOMAIN = "com.microsoft"
+NEWEST_REVIEWED_OPSETS = {"": 28, ML_DOMAIN: 5}
+"""The rules were held against the operators up to these versions. One that changed later is left alone."""
 
 _DECODERS: dict[int, Callable[[AttributeProto], Any]] = {
     AttributeProto.INT: lambda attribute: attribute.i,
@@ -24,6 +27,10 @@ _DECODERS: dict[int, Callable[[AttributeProto], Any]] = {
     AttributeProto.STRING: lambda attribute: attribute.s.decode(errors="surrogateescape"),
     AttributeProto.TENSOR: lambda attribute: attribute.t,
 }
+
+
+class UnreviewedOperatorError(ValueError):
+    """An operator cannot be added, since the model's opset has a newer version than the rules know."""
 
 
 def _decode(attribute: AttributeProto) -> Any:
@@ -42,16 +49,22 @@ class Signature:
     output_counts: range
 
 
-@lru_cache(maxsize=4096)
-def signature(domain: str, op_type: str, version: int) -> Signature | None:
-    """The signature of a standard operator whose meaning at this opset is known."""
+def _schema(domain: str, op_type: str, version: int) -> onnx.defs.OpSchema | None:
     if domain == "":
         known = OLDEST_OPSET <= version <= onnx.defs.onnx_opset_version()
     else:
         known = domain == ML_DOMAIN and 1 <= version <= onnx.defs.onnx_ml_opset_version()
     if not known or not onnx.defs.has(op_type, version, domain):
         return None
-    schema = onnx.defs.get_schema(op_type, version, domain)
+    return onnx.defs.get_schema(op_type, version, domain)
+
+
+@lru_cache(maxsize=4096)
+def signature(domain: str, op_type: str, version: int) -> Signature | None:
+    """The signature of a standard operator whose meaning at this opset is known."""
+    schema = _schema(domain, op_type, version)
+    if schema is None or schema.since_version > NEWEST_REVIEWED_OPSETS[domain]:
+        return None
     attributes = schema.attributes
     defaults = {name: attribute.default_value for name, attribute in attributes.items()}
     return Signature(
@@ -141,6 +154,8 @@ class OperatorTable:
 
     def __init__(self, opsets: Mapping[str, int]) -> None:
         self.opsets = opsets
+        self.added_domains: set[str] = set()
+        """The other domains from which operators were made, whether or not a node still uses them."""
         self._by_meaning: dict[Hashable, Operator] = {}
         self._made: dict[Hashable, Operator] = {}
 
@@ -162,21 +177,35 @@ class OperatorTable:
             operator.meaning = self._by_meaning.setdefault(key, operator)
         return operator
 
-    def make(
-        self, op_type: str, attributes: Mapping[str, Any], input_count: int, output_count: int
-    ) -> Operator:
-        """A standard operator. Raises ValueError if the model's opset has none like it."""
-        key = (op_type, input_count, output_count, repr(attributes))
+    def make(self, kind: str, attributes: Mapping[str, Any], input_count: int, output_count: int) -> Operator:
+        """A standard operator, or `domain::Type`. Raises ValueError if the model's opset has none like it.
+
+        Another domain's operator is taken as it is given, since its schema is not known.
+        """
+        key = (kind, input_count, output_count, _spelling(attributes))
         if (operator := self._made.get(key)) is None:
-            known = signature("", op_type, self.opsets.get("", 0))
+            domain, _, op_type = kind.rpartition("::")
+            domain = standard_domain(domain)
+            known = signature(domain, op_type, self.opsets.get(domain, 0))
             types = known.attribute_types if known else {}
-            proto = NodeProto(op_type=op_type)
+            proto = NodeProto(op_type=op_type, domain=domain or None)
             for name, value in sorted(attributes.items()):
                 proto.attribute.append(helper.make_attribute(name, value, attr_type=types.get(name)))
             operator = self.decode(proto, input_count, output_count)
-            if operator.signature is None:
+            if domain:
+                self.added_domains.add(domain)
+            elif known is None and _schema(domain, op_type, operator.version):
+                raise UnreviewedOperatorError(f"the {op_type} of opset {operator.version} is not supported")
+            elif operator.signature is None:
                 raise ValueError(
                     f"opset {operator.version} has no {op_type} with these inputs and attributes"
                 )
             self._made[key] = operator
         return operator
+
+
+def _spelling(attributes: Mapping[str, Any]) -> Hashable:
+    return tuple(
+        (name, value.SerializeToString() if isinstance(value, onnx.TensorProto) else repr(value))
+        for name, value in attributes.items()
+    )

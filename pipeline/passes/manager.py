@@ -13,6 +13,7 @@ from operator import attrgetter
 from burnish.pipeline.errors import BurnishError, PassError
 from burnish.pipeline.graph.model import Model
 from burnish.pipeline.graph.nodes import Node, Value
+from burnish.pipeline.graph.operator import UnreviewedOperatorError
 from burnish.pipeline.limits import MAX_ROUNDS
 from burnish.pipeline.passes.builder import Builder
 from burnish.pipeline.passes.definition import GraphPass, NodePass, NodeResult, Outcome, Pass
@@ -95,6 +96,7 @@ class PassManager:
             for node in sorted(self._model.nodes, key=attrgetter("position")):
                 if node.alive:
                     self._build.inference.infer(node)
+        self._model.import_added_domains()
         # It has an entry for each node, and the writer can use that memory.
         self._model.graph.known.clear()
         return self._run
@@ -168,7 +170,10 @@ class PassManager:
                         self._revisit(value.readers())
             build.anchor = node
             for each in rules:
-                result = each.rule(node, build)
+                try:
+                    result = each.rule(node, build)
+                except UnreviewedOperatorError:
+                    result = None
                 if (result is not None or build.edits or build.built) and self._apply(each, node, result):
                     return
         except (_OutOfStepsError, MemoryError, OSError):
