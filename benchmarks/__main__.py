@@ -1,6 +1,6 @@
 """Measures burnish beside its peers, and writes the tables and charts of docs/performance.md.
 
-A run with any option but --time-limit is an experiment: it prints its tables and saves nothing.
+A run with any option but --time-limit and --corpus is an experiment: it prints its tables and saves nothing.
 """
 
 import argparse
@@ -32,6 +32,7 @@ def arguments() -> argparse.Namespace:
     add("parts", nargs="*", metavar="PART", help="by default, all but gpu")
     add("--time-limit", type=float, default=Settings.time_limit, metavar="S", help="for a peer on one model")
     add("--quick", action="store_true", help="tiny sizes, to see that the suite works")
+    add("--corpus", type=Path, metavar="FOLDER", help="the models that benchmarks/corpus.py has exported")
     add("--folder", type=Path, help="other models, laid out like tests/models/exported")
     for flag, metavar, text in (
         ("--models", "NAME", "only these models"),
@@ -69,10 +70,13 @@ def run_part(name: str, given: argparse.Namespace) -> None:
     names = {key: tuple(getattr(given, key)) for key in ("models", "skip", "enable")}
     started = time.perf_counter()
     with tempfile.TemporaryDirectory(prefix="burnish-bench-") as scratch:
-        settings = Settings(Path(scratch), given.time_limit, given.quick, given.folder, **names)
+        settings = Settings(
+            Path(scratch), given.time_limit, given.quick, given.folder, corpus=given.corpus, **names
+        )
         figures = part(name).measure(settings)
     limit = "" if given.time_limit == Settings.time_limit else f" --time-limit {given.time_limit:g}"
-    record = record_of(name, figures, f'make bench ARGS="{name}{limit}"')
+    corpus = " --corpus FOLDER" if given.corpus and getattr(part(name), "USES_CORPUS", False) else ""
+    record = record_of(name, figures, f'make bench ARGS="{name}{limit}{corpus}"')
     if not (given.quick or given.folder or any(names.values())):
         PAGE.save(name, record)
         PAGE.write()

@@ -1,11 +1,18 @@
 """What a run of the suite was asked for, and where its files go."""
 
+import io
+import subprocess
+import tarfile
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 EXPORTED = ROOT / "tests" / "models" / "exported"
 SMALL_MODEL = EXPORTED / "bert_ts.onnx"
+
+RELEASE = "cd25ccd"
+"""The commit of 0.1.0."""
 
 PATIENCE = 300.0
 """The time limit, in seconds, of whatever must end for a part to have a figure at all."""
@@ -22,6 +29,18 @@ class Settings:
     models: tuple[str, ...] = ()
     skip: tuple[str, ...] = ()
     enable: tuple[str, ...] = ()
+    corpus: Path | None = None
+    """The full-size models that corpus.py has exported."""
+
+    @cached_property
+    def release(self) -> Path:
+        """The last release, unpacked from the repository's history. Its package is in `src`."""
+        archive = subprocess.run(
+            ["git", "-C", ROOT, "archive", RELEASE], capture_output=True, check=True
+        ).stdout
+        with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+            files.extractall(self.scratch / "release", filter="data")
+        return self.scratch / "release"
 
     def size(self, full: int, *, quick: int) -> int:
         return quick if self.quick else full

@@ -1,4 +1,4 @@
-"""Failures that come with a message for the user, and that a second attempt would only repeat."""
+"""Failures that come with a message for the user."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +10,10 @@ class BurnishError(Exception):
 
 class BadInputError(BurnishError):
     """A model or edge list is damaged, invalid or past a limit."""
+
+
+class SourceChangedError(BurnishError):
+    """A file changed while its job was reading it, so another attempt may succeed."""
 
 
 class OptionError(BurnishError):
@@ -33,6 +37,6 @@ def about(name: str) -> Iterator[None]:
     """Begin the message of any failure within by the name of the file that it concerns."""
     try:
         yield
-    except (BadInputError, ConversionError) as error:
+    except (BadInputError, ConversionError, SourceChangedError) as error:
         error.args = (f"{name}: {error}",)
         raise

@@ -1,6 +1,7 @@
 """The conversion options, defined once for the commands, Python, job records and reports."""
 
 import os
+import shlex
 from collections.abc import Callable
 from pathlib import PurePosixPath
 from typing import Annotated, Any, Literal, Self
@@ -102,6 +103,13 @@ class Options(BaseModel):
             }
         )
 
+    def as_flags(self) -> list[str]:
+        """Each option that differs from its default, as it is typed in a shell."""
+        flags: list[list[str]] = []
+        for name, value in self.model_dump(exclude_defaults=True).items():
+            flags += [[flag_of(name), *words] for words in _arguments(name, value)]
+        return [shlex.join(words) for words in flags]
+
     def contradiction(self, spell: Callable[[str], str]) -> str | None:
         """Why these options cannot go together. `spell` gives an option's name as the user wrote it."""
         for name in ("require_verified", "verify_inputs"):
@@ -132,6 +140,19 @@ class Options(BaseModel):
 
 def _as_text(path: object) -> object:
     return os.fspath(path) if isinstance(path, os.PathLike) else path
+
+
+def _arguments(name: str, value: Any) -> list[list[str]]:
+    """What follows an option's flag, for each time that it is given."""
+    if isinstance(value, bool):
+        return [[]]
+    if name == "input_shapes":
+        return [[f"{port}:{','.join(map(str, shape))}"] for port, shape in value.items()]
+    if name == "dims":
+        return [[f"{dim}={size}"] for dim, size in value.items()]
+    if name == "verify_inputs":
+        return [[path] for path in value]
+    return [[",".join(value) if isinstance(value, tuple) else str(value)]]
 
 
 def flag_of(name: str) -> str:

@@ -4,8 +4,10 @@ Whatever keeps the model's meaning comes before verification. Whatever loses pre
 from the verified result, and so can never excuse a faulty pass.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from burnish.pipeline.conversions.opset import require_known_opset
 from burnish.pipeline.conversions.opset_functions import with_converted_functions
@@ -13,6 +15,7 @@ from burnish.pipeline.driver.attempt import Attempt, Converter
 from burnish.pipeline.driver.fingerprint import fingerprint, variant_fingerprint
 from burnish.pipeline.driver.job import Job, Made
 from burnish.pipeline.driver.targets import describe_runtime
+from burnish.pipeline.driver.watching import unchanged
 from burnish.pipeline.errors import BadInputError, BurnishError, ConversionError, VerificationError
 from burnish.pipeline.io.read.stored import StoredModel
 from burnish.pipeline.io.write.staging import Written
@@ -21,20 +24,19 @@ from burnish.pipeline.passes.catalog import select_passes
 from burnish.pipeline.report import Contents, Report, Verification
 from burnish.pipeline.timing import Stopwatch
 
+if TYPE_CHECKING:
+    from burnish.pipeline.driver.variants import Derived
+
 
 def convert(job: Job, folder: Path) -> Made:
     """Make the main result somewhere within `folder`."""
     stopwatch = Stopwatch()
-    with stopwatch.stage("load"):
-        original = StoredModel.open(job.source)
-    with original.describing() as describe_source:
+    with _read(job, stopwatch) as (original, describe_source):
         attempt, verification = _optimize_and_verify(original, job, folder, stopwatch)
-        with stopwatch.stage("write"):
-            source = describe_source()
-    made = _report_on(attempt, verification, source, job)
-    if job.options.fp16:
-        made = _in_float16(made, job, folder, stopwatch)
-    return _finished(made, job, stopwatch)
+        made = _report_on(attempt, verification, describe_source(), job)
+        if job.options.fp16:
+            made = _in_float16(made, job, folder, stopwatch)
+        return _finished(made, job, stopwatch)
 
 
 def derive_variants(
@@ -52,23 +54,24 @@ def derive_variants(
     for variant in wanted:
         stopwatch = Stopwatch()
         try:
-            derived = maker.make(variant, stopwatch)
+            with unchanged([*job.calibration, *job.inputs]):
+                made = _as_variant(variant, maker.make(variant, stopwatch), parent, job)
         except (BadInputError, ConversionError) as error:
             error.args = (f"the variant {variant} failed: {error}",)
             yield variant, error
-            continue
-        made = _replacing(
-            parent,
-            derived.written,
-            job,
-            variant=variant,
-            fingerprint=variant_fingerprint(job, variant, parent.report.result.digest),
-            options=job.options.without_folders(),
-            fidelity=derived.fidelity,
-            warnings=tuple(derived.warnings),
-            explanation=(),
-        )
-        yield variant, _finished(made, job, stopwatch)
+        else:
+            yield variant, _finished(made, job, stopwatch)
+
+
+@contextmanager
+def _read(job: Job, stopwatch: Stopwatch) -> Iterator[tuple[StoredModel, Callable[[], Contents]]]:
+    """Yields the source, and a function that describes it. No file of the job may change meanwhile."""
+    with unchanged([job.source, *job.inputs]):
+        with stopwatch.stage("load"):
+            original = StoredModel.open(job.source)
+        side_files = [job.source.parent / location for location in original.locations]
+        with unchanged(side_files), original.describing() as describe:
+            yield original, stopwatch.stage("write")(describe)
 
 
 def _optimize_and_verify(
@@ -122,6 +125,21 @@ def _in_float16(verified: Made, job: Job, folder: Path, stopwatch: Stopwatch) ->
         raise VerificationError(f"the result had to be verified, and could not be: {verification.reason}")
     warnings = (*verified.report.warnings, *half.warnings)
     return _replacing(verified, half.written, job, verification=verification, warnings=warnings)
+
+
+def _as_variant(variant: Variant, derived: "Derived", parent: Made, job: Job) -> Made:
+    """A variant keeps its parent's verification, and has a fidelity of its own."""
+    return _replacing(
+        parent,
+        derived.written,
+        job,
+        variant=variant,
+        fingerprint=variant_fingerprint(job, variant, parent.report.result.digest),
+        options=job.options.without_folders(),
+        fidelity=derived.fidelity,
+        warnings=tuple(derived.warnings),
+        explanation=(),
+    )
 
 
 def _replacing(parent: Made, written: Written, job: Job, **fields: object) -> Made:

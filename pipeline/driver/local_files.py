@@ -3,10 +3,11 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from burnish.pipeline.driver.convert import convert
-from burnish.pipeline.driver.job import Job
+from burnish.pipeline.driver.convert import convert, derive_variants
+from burnish.pipeline.driver.job import Job, Made
 from burnish.pipeline.driver.publishing import publish, staging_folder
-from burnish.pipeline.errors import about
+from burnish.pipeline.errors import ConversionError, about
+from burnish.pipeline.file_names import variant_name
 from burnish.pipeline.options import Device, Options
 from burnish.pipeline.passes.definition import Pass
 from burnish.pipeline.report import Report
@@ -17,6 +18,13 @@ def convert_file(
 ) -> Report:
     """Write the result to `target`, its side file beside it, and the report last."""
     with about(source.name), staging_folder(target) as folder:
-        made = convert(Job.local(source, options, device, own_passes), folder)
+        job = Job.local(source, options, device, own_passes)
+        made = convert(job, folder)
+        variants = dict(derive_variants(job, made, options.variants, folder))
         publish(made.staged, made.report, target, source)
+        for variant, each in variants.items():
+            if isinstance(each, Made):
+                publish(each.staged, each.report, Path(variant_name(str(target), variant)), source)
+        if failures := [str(each) for each in variants.values() if not isinstance(each, Made)]:
+            raise ConversionError("; ".join(failures))
     return made.report

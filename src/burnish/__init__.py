@@ -10,7 +10,7 @@ from burnish.pipeline.version import VERSION
 
 if TYPE_CHECKING:
     from burnish.pipeline.authoring.graph_builder import GraphBuilder
-    from burnish.pipeline.driver.api import Result, optimize, optimize_file
+    from burnish.pipeline.driver.api import Result, VariantError, optimize, optimize_file
     from burnish.pipeline.errors import (
         BadInputError,
         BurnishError,
@@ -48,6 +48,7 @@ __all__ = [
     "Status",
     "StoreError",
     "Value",
+    "VariantError",
     "VerificationError",
     "graph_pass",
     "node_pass",
@@ -57,7 +58,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "pipeline.driver.api": "Result optimize optimize_file",
+    "pipeline.driver.api": "Result VariantError optimize optimize_file",
     "pipeline.authoring.graph_builder": "GraphBuilder",
     "pipeline.errors": "BadInputError BurnishError ConversionError OptionError PassError VerificationError",
     "pipeline.graph.nodes": "Graph Node Value",

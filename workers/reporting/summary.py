@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import field_validator
 
 from burnish.pipeline.options import Options
+from burnish.pipeline.report.record import Record
 from burnish.pipeline.version import VERSION
 from burnish.workers.figures import Entry
 
@@ -15,11 +16,7 @@ MOST_REPORTS = 10_000
 """How many reports a summary repeats. Every job has its figures, and its report beside its result."""
 
 
-class _Record(BaseModel):
-    model_config = ConfigDict(frozen=True, defer_build=True)
-
-
-class Totals(_Record):
+class Totals(Record):
     """Counts of jobs, and sums over those that are done. Skipped jobs count as done too."""
 
     total: int
@@ -34,11 +31,16 @@ class Totals(_Record):
     bytes_before: int
     bytes_after: int
     seconds: float
+    """The work of this batch, without that of results which were up to date."""
+    variants: int = 0
+    variant_bytes: int = 0
 
     @classmethod
     def of(cls, entries: Sequence[Entry]) -> Self:
         states = Counter(entry.state for entry in entries)
-        figures = [entry.figures for entry in entries if entry.figures]
+        figures = [entry.figures for entry in entries if entry.figures and entry.state == "done"]
+        variants = [row for entry in entries if entry.figures for row in entry.figures.variants]
+        made = [entry.figures for entry in entries if entry.figures and not entry.skipped]
         verified = sum(row.verified for row in figures)
         return cls(
             total=len(entries),
@@ -52,14 +54,18 @@ class Totals(_Record):
             nodes_after=sum(row.nodes_after for row in figures),
             bytes_before=sum(row.bytes_before for row in figures),
             bytes_after=sum(row.bytes_after for row in figures),
-            seconds=round(sum(row.seconds for row in figures), 4),
+            seconds=round(
+                sum(row.seconds for row in made) + sum(row.seconds for row in variants if not row.skipped), 4
+            ),
+            variants=len(variants),
+            variant_bytes=sum(row.bytes for row in variants),
         )
 
 
-class Summary(_Record):
+class Summary(Record):
     """A batch and the outcome of each of its jobs."""
 
-    format: Literal[1] = 1
+    format: Literal[2] = 2
     version: str = VERSION
     batch: str
     kind: Literal["convert", "sort"]
@@ -72,3 +78,9 @@ class Summary(_Record):
     totals: Totals
     jobs: tuple[Entry, ...]
     """In the order of their names."""
+
+    @field_validator("format", mode="before")
+    @classmethod
+    def _migrate(cls, stored: object) -> object:
+        """Format 1 had at most one file in `options.verify_inputs`, which `Options` turns into a list."""
+        return 2 if stored == 1 else stored
