@@ -10,11 +10,12 @@ from hypothesis import strategies as st
 
 from burnish.pipeline.options import Options
 from burnish.workers import queues
-from burnish.workers.host.policy import MOST_OUTAGES, Retry, Setbacks
+from burnish.workers.host.policy import MOST_OUTAGES
 from burnish.workers.ledger.batches import Batches
 from burnish.workers.ledger.connection import Connection
 from burnish.workers.ledger.leases import Leases, new_token
 from burnish.workers.records import BatchRecord, JobRecord, Outcome
+from burnish.workers.setbacks import Retry, Setbacks
 from burnish.workers.settings import load_settings
 from burnish.workers.status import WorkerStatus
 from tests.queued.servers import Redis
@@ -53,7 +54,7 @@ class Ledger:
         for _ in range(2):
             for timers in ("burnish:leases", "burnish:due"):
                 self.client.zunionstore(timers, {timers: 0})
-            self.leases.reap(trust_leases=True)
+            self.leases.reap(trust_leases=True, most_outages=MOST_OUTAGES)
 
 
 @pytest.fixture(scope="module")

@@ -2,7 +2,8 @@ import pytest
 
 from burnish.workers import queues
 from burnish.workers.engine.protocol import Reply
-from burnish.workers.host.policy import Retry, Setbacks, decide
+from burnish.workers.host.policy import decide
+from burnish.workers.setbacks import Retry, Setbacks
 
 
 def steps(verdict, setbacks=None):

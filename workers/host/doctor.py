@@ -13,8 +13,8 @@ from burnish.workers.ledger.batches import Batches
 from burnish.workers.ledger.connection import Connection
 from burnish.workers.lifetime import scratch_folder
 from burnish.workers.records import Record
+from burnish.workers.redis_server import find_server
 from burnish.workers.settings import Settings
-from burnish.workers.standalone.running import find_server
 from burnish.workers.storage.local import LocalPlace
 from burnish.workers.storage.locating import locate
 

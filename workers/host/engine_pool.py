@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from threading import Condition
 
 from burnish.pipeline.options import Device
+from burnish.pipeline.threads import share_of_cores
 from burnish.workers.engine import gpus
 from burnish.workers.errors import EngineError
 from burnish.workers.host.engine_process import Engine
@@ -14,7 +15,7 @@ from burnish.workers.lifetime import scratch_folder
 log = logging.getLogger(__name__)
 
 
-class Crew:
+class EnginePool:
     def __init__(self, engines: Sequence[Engine], device: Device) -> None:
         self.engines = engines
         self._device = device
@@ -56,17 +57,19 @@ class Crew:
 
 
 @contextmanager
-def start_crew(size: int, device: Device, *, wants_gpus: bool = True) -> Iterator[Crew]:
+def start_engines(size: int, device: Device, *, wants_gpus: bool = True) -> Iterator[EnginePool]:
     """Returns at once; the engines load their libraries meanwhile."""
     found = _usable_gpus(device) if wants_gpus or device == "cuda" else []
     if len(found) > size:
         log.warning("only %d of %d GPUs are used, since each needs an engine of its own", size, len(found))
     with scratch_folder() as folder, ExitStack() as stack:
-        engines = []
+        engines, threads = [], share_of_cores(size)
         for number in range(size):
-            engines.append(Engine(folder / str(number), found[number] if number < len(found) else None))
+            engines.append(
+                Engine(folder / str(number), threads, found[number] if number < len(found) else None)
+            )
             stack.callback(engines[-1].close)
-        yield Crew(engines, device)
+        yield EnginePool(engines, device)
 
 
 def _usable_gpus(device: Device) -> list[gpus.Gpu]:
@@ -79,3 +82,6 @@ def _usable_gpus(device: Device) -> list[gpus.Gpu]:
             raise EngineError(f"--device cuda: {error}") from None
         log.info("using no GPU: %s", error)
         return []
+
+
+Crew, start_crew = EnginePool, start_engines

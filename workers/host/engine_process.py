@@ -43,8 +43,9 @@ class _InterruptedError(Exception):
 class Engine:
     """Used by one thread at a time, except that any thread may close it."""
 
-    def __init__(self, folder: Path, gpu: Gpu | None = None) -> None:
+    def __init__(self, folder: Path, threads: int, gpu: Gpu | None = None) -> None:
         self.gpu = gpu
+        self._threads = threads
         folder.mkdir()
         self._scratch = folder / "files"
         self._log = folder / "log"
@@ -151,7 +152,11 @@ class Engine:
         self._pipe, far_end = Pipe()
         self._poller = select.poll()
         self._poller.register(self._pipe, select.POLLIN)
-        environment = os.environ | {"CUDA_VISIBLE_DEVICES": self.gpu.visible_as if self.gpu else ""}
+        environment = os.environ | {
+            "CUDA_VISIBLE_DEVICES": self.gpu.visible_as if self.gpu else "",
+            "BURNISH_THREADS": os.environ.get("BURNISH_THREADS") or str(self._threads),
+            "OPENBLAS_NUM_THREADS": "1",  # The pipeline raises it to the budget where that pays.
+        }
         environment.pop("BURNISH_REDIS_URL", None)
         with far_end, self._log.open("ab") as log:
             log.truncate(0)

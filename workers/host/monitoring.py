@@ -12,9 +12,9 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metr
 from burnish.workers import queues
 from burnish.workers.engine.protocol import Reply
 from burnish.workers.errors import EngineError
-from burnish.workers.host.policy import Retry
 from burnish.workers.host.worker import Worker
 from burnish.workers.records import Outcome
+from burnish.workers.setbacks import Retry
 
 _BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10, 60, 300, 1800)
 _SECONDS_UNTIL_STUCK = 60

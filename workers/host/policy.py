@@ -1,28 +1,13 @@
 """Which failures earn another attempt, and how soon."""
 
-from dataclasses import dataclass
-
 from burnish.workers.engine.protocol import Reply
 from burnish.workers.records import Outcome
+from burnish.workers.setbacks import Retry, Setbacks
 
 MOST_CRASHES = 3
 """Attempts for a job that kills its engine or passes a limit: the job is the likely culprit."""
 MOST_OUTAGES = 12
 """Attempts for a job whose host is lost or whose store is away: the job is likely innocent."""
-
-
-@dataclass(frozen=True)
-class Setbacks:
-    """What has gone wrong for a job so far."""
-
-    crashes: int = 0
-    outages: int = 0
-
-
-@dataclass(frozen=True)
-class Retry:
-    setbacks: Setbacks
-    delay: float = 0
 
 
 def decide(reply: Reply, before: Setbacks, lease_seconds: float) -> Outcome | Retry:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from burnish.pipeline.options import Device
 from burnish.workers.errors import EngineError
-from burnish.workers.host.engine_pool import start_crew
+from burnish.workers.host.engine_pool import start_engines
 from burnish.workers.host.logs import LogFormat, start_logging
 from burnish.workers.host.monitoring import Metrics, serve_monitoring
 from burnish.workers.host.worker import Worker
@@ -32,18 +32,18 @@ def serve(
     connection = Connection(settings)
     start_logging(log_format)
     signals: list[int] = []
-    with start_crew(concurrency, device) as crew:
+    with start_engines(concurrency, device) as pool:
         patiently(connection.ping, _SECONDS_FOR_REDIS_TO_START)
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda received, frame: signals.append(received))
         metrics = Metrics()
-        worker = Worker(settings, crew, [str(root) for root in local_roots], metrics.observe)
+        worker = Worker(settings, pool, [str(root) for root in local_roots], metrics.observe)
         with serve_monitoring(metrics, worker, *metrics_address) if metrics_address else nullcontext():
             # A host whose engines cannot start must not join, or it would fail every job that it takes.
-            for engine in crew.engines:
+            for engine in pool.engines:
                 engine.await_ready()
             patiently(worker.start, settings.lease_seconds)
-            devices = ", ".join(str(engine.gpu or "cpu") for engine in crew.engines)
+            devices = ", ".join(str(engine.gpu or "cpu") for engine in pool.engines)
             log.info("worker %s is ready: %s", worker.name, devices)
             _obey(signals, worker)
             worker.leave()

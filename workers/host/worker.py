@@ -18,13 +18,14 @@ from burnish.pipeline.version import VERSION
 from burnish.workers.engine.protocol import Convert, Order, RemoveUpload, Reply, Summarize
 from burnish.workers.errors import QueueError, QueueOutageError
 from burnish.workers.host.delivery import Delivery
-from burnish.workers.host.engine_pool import Crew
+from burnish.workers.host.engine_pool import EnginePool
 from burnish.workers.host.engine_process import Engine, Limits
-from burnish.workers.host.policy import Retry, decide
+from burnish.workers.host.policy import MOST_OUTAGES, decide
 from burnish.workers.ledger.batches import Batches
 from burnish.workers.ledger.connection import Connection, patiently
 from burnish.workers.ledger.leases import Beat, Claim, Leases, new_token
 from burnish.workers.records import BatchRecord, JobRecord, Outcome
+from burnish.workers.setbacks import Retry
 from burnish.workers.settings import Settings
 from burnish.workers.status import WorkerStatus
 
@@ -46,7 +47,7 @@ class Worker:
     def __init__(
         self,
         settings: Settings,
-        crew: Crew,
+        pool: EnginePool,
         local_roots: Sequence[str],
         observe: Callable[[Reply, Outcome | Retry], None] = lambda reply, step: None,
     ) -> None:
@@ -56,7 +57,7 @@ class Worker:
         self.last_turn = time.monotonic()
         """When the watch last came round."""
         self._settings = settings
-        self._crew = crew
+        self._pool = pool
         self._local_roots = tuple(map(os.path.realpath, local_roots))
         self._observe = observe
         self._limits = Limits(settings.time_limit, settings.memory_limit)
@@ -64,12 +65,12 @@ class Worker:
         self._draining, self._aborting, self._leaving = Event(), Event(), Event()
 
         connection = Connection(settings)
-        devices = tuple(str(engine.gpu or "cpu") for engine in crew.engines)
+        devices = tuple(str(engine.gpu or "cpu") for engine in pool.engines)
         described = WorkerStatus(name=self.name, version=VERSION, devices=devices)
         self._leases = Leases(connection, described, settings.lease_seconds)
         self._batches = Batches(connection, settings)
         self._delivery = Delivery(
-            connection.parameters, self.name, len(crew.engines), self._handle, self._takes_gpu_work
+            connection.parameters, self.name, len(pool.engines), self._handle, self._takes_gpu_work
         )
         self._watch = Thread(target=self._keep_watch, name="watch", daemon=True)
 
@@ -104,7 +105,7 @@ class Worker:
     def _handle(self, job_id: str, wants_gpu: bool) -> None:
         token = new_token()
         try:
-            with self._crew.engine(wants_gpu) as engine:
+            with self._pool.engine(wants_gpu) as engine:
                 claim = self._insist(lambda: self._leases.claim(job_id, token))
                 if claim is not None:
                     self._attempts[token] = _Attempt(claim, wants_gpu)
@@ -150,7 +151,7 @@ class Worker:
             task = Convert(
                 index=int(claim.job_id.rpartition("/")[2]),
                 job=JobRecord.model_validate_json(claim.job),
-                device=self._crew.device_for(engine, claim.setbacks.crashes),
+                device=self._pool.device_for(engine, claim.setbacks.crashes),
             )
         return Order(batch=batch, task=task, local_roots=self._local_roots)
 
@@ -184,9 +185,9 @@ class Worker:
                     raise
 
     def _takes_gpu_work(self, in_hand: int) -> bool:
-        if self._crew.has_gpu:
+        if self._pool.has_gpu:
             on_their_way = in_hand - sum(attempt.on_gpu for attempt in tuple(self._attempts.values()))
-            return self._crew.idle_gpus > on_their_way
+            return self._pool.idle_gpus > on_their_way
         beat = self.beat
         return beat is not None and beat.gpu_workers == 0
 
@@ -204,7 +205,9 @@ class Worker:
                     connected_since = now
                 last_answer = now
                 # Just after an outage every lease looks expired, until its holder has had time to renew.
-                for job_id in self._leases.reap(trust_leases=now - connected_since >= lease / 5):
+                for job_id in self._leases.reap(
+                    trust_leases=now - connected_since >= lease / 5, most_outages=MOST_OUTAGES
+                ):
                     log.warning("job recovered from a lost worker", extra={"job": job_id})
             except QueueError as error:
                 if self.beat is not None:
@@ -214,6 +217,6 @@ class Worker:
     def _send_beat(self) -> None:
         attempts = dict(self._attempts)
         held = {token: attempt.claim.job_id for token, attempt in attempts.items()}
-        self.beat = self._leases.beat(held, self._crew.has_gpu and not self._draining.is_set())
+        self.beat = self._leases.beat(held, self._pool.has_gpu and not self._draining.is_set())
         for token in self.beat.lost:
             attempts[token].stop.set()

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 
 from burnish.workers import queues
-from burnish.workers.host.policy import MOST_OUTAGES, Retry, Setbacks
 from burnish.workers.ledger.connection import Connection
 from burnish.workers.records import Outcome
+from burnish.workers.setbacks import Retry, Setbacks
 from burnish.workers.status import WorkerStatus
 
 
@@ -73,13 +73,13 @@ class Leases:
         )
         return Beat(list(answer["lost"]), answer["backlog"], answer["gpu_workers"])
 
-    def reap(self, trust_leases: bool) -> list[str]:
+    def reap(self, trust_leases: bool, most_outages: int) -> list[str]:
         """Publish the jobs that are due or whose message is lost; return those taken from lost hosts."""
         recovered = self._call(
             "reap",
             trust_leases=trust_leases,
             lease=self._seconds,
-            most_outages=MOST_OUTAGES,
+            most_outages=most_outages,
             queues=queues.WITH_GPU,
         )
         return list(recovered)

@@ -39,7 +39,7 @@ def worker(
     redis_url: RedisFlag = None,
 ) -> None:
     """Join the fleet, and work until SIGTERM."""
-    from burnish.workers.host.cores import usable_cores
+    from burnish.kernels.threads import usable_cores
     from burnish.workers.host.service import serve
     from burnish.workers.settings import load_settings
 

@@ -1,0 +1,17 @@
+"""What has gone wrong for a job so far, as the retry policy counts it and the ledger stores it."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Setbacks:
+    crashes: int = 0
+    outages: int = 0
+    refusals: int = 0
+    """By hosts that have completed other jobs of the same batch."""
+
+
+@dataclass(frozen=True)
+class Retry:
+    setbacks: Setbacks
+    delay: float = 0
