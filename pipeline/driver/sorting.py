@@ -1,27 +1,32 @@
 """Sort jobs: a model or an edge list in, its order out, and no Python object per node."""
 
 import copy
+import tempfile
 from pathlib import Path
 
 import numpy as np
 
 from burnish import kernels
+from burnish.pipeline.driver.fingerprint import fingerprint
+from burnish.pipeline.driver.job import Job, Made
 from burnish.pipeline.driver.publishing import publish, staging_folder
 from burnish.pipeline.errors import BadInputError, ConversionError, about
+from burnish.pipeline.graph.tensor import Tensor
 from burnish.pipeline.io.read.edge_lists import is_edge_list, read_edge_list
 from burnish.pipeline.io.read.external import Reference
 from burnish.pipeline.io.read.ordering import cycle_error, describe_sorting, shown_part
 from burnish.pipeline.io.read.stored import StoredModel, digest_of
 from burnish.pipeline.io.read.tensors import read_tensor
 from burnish.pipeline.io.wire import tags
+from burnish.pipeline.io.wire.chunks import Chunk, nested
 from burnish.pipeline.io.wire.fields import Span, walk
-from burnish.pipeline.io.wire.pieces import Piece, nested
 from burnish.pipeline.io.write.reorder import Reorderer
 from burnish.pipeline.io.write.staging import (
     STAGED_NAME,
     Staged,
-    copy_side_file,
-    stage_pieces,
+    locations_of,
+    stage_chunks,
+    write_side_file,
 )
 from burnish.pipeline.options import Device, Options
 from burnish.pipeline.report import Contents, Report, Sorting, Verification
@@ -33,70 +38,92 @@ _Outcome = tuple[Staged, Contents, Sorting, bool]
 
 def sort_file(source: Path, target: Path, options: Options, *, device: Device = "auto") -> Report:
     """Write the sorted model, or an edge list's order and levels, to `target`, and the report last."""
-    stopwatch = Stopwatch()
     with about(source.name), staging_folder(target) as folder:
-        if is_edge_list(source):
-            staged, contents, sorting, changed = _sort_edge_list(source, folder, options, device, stopwatch)
-        else:
-            staged, contents, sorting, changed = _sort_model(source, folder, options, device, stopwatch)
-        written = {"digest": staged.digest, "bytes": staged.total_bytes, "side_files": staged.side_files}
-        report = Report(
-            kind="sort",
-            options=options,
-            source=contents,
-            result=contents.model_copy(update=written),
-            changed=changed,
-            verification=Verification(status="unverified", reason="a sort changes nothing but the order"),
-            sort=sorting,
-            seconds=stopwatch.seconds(),
-        )
-        publish(staged, report, target, source)
-    return report
+        made = sort(Job(source, options, device=device), folder)
+        publish(made.staged, made.report, target, source)
+    return made.report
 
 
-def _sort_model(
-    source: Path, folder: Path, options: Options, device: Device, stopwatch: Stopwatch
-) -> _Outcome:
+def sort(job: Job, folder: Path) -> Made:
+    """Make the result of a sort job somewhere within `folder`."""
+    stopwatch = Stopwatch()
+    sort_source = _sort_edge_list if is_edge_list(job.source) else _sort_model
+    staged, contents, sorting, changed = sort_source(job, Path(tempfile.mkdtemp(dir=folder)), stopwatch)
+    written = {"digest": staged.digest, "bytes": staged.total_bytes, "side_files": staged.side_files}
+    report = Report(
+        kind="sort",
+        fingerprint=sort_fingerprint(job, contents.digest),
+        options=job.options.without_folders(),
+        source=contents,
+        result=contents.model_copy(update=written),
+        changed=changed,
+        verification=Verification(status="unverified", reason="a sort changes nothing but the order"),
+        sort=sorting,
+        seconds=stopwatch.seconds(),
+    )
+    return Made(staged, report)
+
+
+def sort_fingerprint(job: Job, source_digest: str) -> str:
+    """Never that of a conversion of the same source."""
+    return digest_of([b"sort", fingerprint(job, source_digest).encode()])
+
+
+def _sort_model(job: Job, folder: Path, stopwatch: Stopwatch) -> _Outcome:
     with stopwatch.stage("load"):
-        stored = StoredModel.open(source)
+        stored = StoredModel.open(job.source)
     with stored.describing() as describe_source:
         with stopwatch.stage("write"):
-            copies = {
-                place: copy_side_file(stored.side_files.find(place)[0], folder) for place in stored.locations
-            }
-
-        def relocate(span: Span) -> list[Piece] | None:
-            if span not in stored.external_tensors:
-                return None
-            read_tensor(stored.data, span, stored.side_files)  # Refuses one that its file cannot hold.
-            tensor = copy.deepcopy(stored.external_tensors[span])
-            location = copies[Reference.of(tensor).location]
-            for entry in tensor.external_data:
-                entry.value = location if entry.key == "location" else entry.value
-            return [tensor.SerializeToString()]
-
+            moved, side_files = _copy_external_tensors(stored, folder, job.layout().side_file_name)
         with stopwatch.stage("sort"):
-            reorderer = Reorderer(options.order, device, relocate if copies else None)
-            pieces = _encode(stored, reorderer)
+            reorderer = Reorderer(job.options.order, job.device, moved.get if moved else None)
+            chunks = _encode(stored, reorderer)
         with stopwatch.stage("write"):
-            staged, sort = stage_pieces(folder, pieces, set(copies.values())), reorderer.sorts[stored.graph]
+            staged, sort = stage_chunks(folder, chunks, side_files), reorderer.sorts[stored.graph]
             return staged, describe_source(), describe_sorting(sort, sort.levels), reorderer.changed
 
 
-def _encode(stored: StoredModel, reorderer: Reorderer) -> list[Piece]:
-    pieces: list[Piece] = []
+def _copy_external_tensors(
+    stored: StoredModel, folder: Path, name: str | None
+) -> tuple[dict[Span, list[Chunk]], set[str]]:
+    """Copy the bytes that the model refers to, and no others. Returns each tensor's new encoding."""
+    tensors: dict[Span, Tensor] = {}
+    distinct: dict[tuple[str, int, int], Tensor] = {}
+    for span, header in stored.external_tensors.items():
+        reference, tensor = Reference.of(header), read_tensor(stored.data, span, stored.side_files)
+        tensors[span] = distinct.setdefault((reference.location, reference.offset, tensor.nbytes), tensor)
+    placements = write_side_file(folder, (distinct[place] for place in sorted(distinct)), name)
+    moved: dict[Span, list[Chunk]] = {}
+    for span, tensor in tensors.items():
+        header = copy.deepcopy(stored.external_tensors[span])
+        header.ClearField("external_data")
+        for key, value in placements[tensor]:
+            header.external_data.add(key=key, value=value)
+        moved[span] = [header.SerializeToString()]
+    return moved, locations_of(placements)
+
+
+def _encode(stored: StoredModel, reorderer: Reorderer) -> list[Chunk]:
+    chunks: list[Chunk] = []
     functions = iter(stored.functions)
     for tag, record, _ in walk(stored.data, (0, len(stored.data))):
         if tag == tags.MODEL_GRAPH:
-            pieces += nested(tag, reorderer.encode(stored.graph))
+            chunks += nested(tag, reorderer.encode(stored.graph))
         elif tag == tags.MODEL_FUNCTION:
-            pieces += nested(tag, reorderer.encode(next(functions).body))
+            chunks += nested(tag, reorderer.encode(next(functions).body))
         else:
-            pieces.append(stored.data[slice(*record)])
-    return pieces
+            chunks.append(stored.data[slice(*record)])
+    return chunks
 
 
-def _sort_edge_list(
+def _sort_edge_list(job: Job, folder: Path, stopwatch: Stopwatch) -> _Outcome:
+    try:
+        return _order_edges(job.source, folder, job.options, job.device, stopwatch)
+    except MemoryError as error:
+        raise ConversionError("there is not enough memory to sort this edge list") from error
+
+
+def _order_edges(
     source: Path, folder: Path, options: Options, device: Device, stopwatch: Stopwatch
 ) -> _Outcome:
     with stopwatch.stage("load"):

@@ -10,6 +10,7 @@ import pytest
 
 import burnish
 from burnish.pipeline.driver.sorting import sort_file
+from burnish.pipeline.io.read import edge_lists
 from burnish.pipeline.io.wire import fields as wire
 from burnish.pipeline.options import Options
 from tests.pipeline.samples import EXPORTED, files_in, graphs, parse, without_passes
@@ -136,7 +137,8 @@ def test_an_edge_list_may_be_empty(sort_edges):
     [
         ({"src": [0, 1, 2], "dst": [1, 2, 1]}, "cycle: [12] -> [12] -> [12]$"),
         ({"src": [0], "dst": [1], "num_nodes": 10**12}, "claims 1,000,000,000,000 nodes"),
-        ({"src": [0], "dst": [2 * 10**9]}, "claims 2,000,000,001 nodes"),
+        ({"src": [0], "dst": [2**32]}, "dst holds the id 4294967296"),
+        ({"src": [0], "dst": [10**8]}, "1 edges and 100,000,001 nodes would take 2,670 MiB"),
         ({"src": [0], "dst": [5], "num_nodes": 2}, "5"),
         ({"src": [-1], "dst": [0]}, "-1"),
         ({"src": [0], "dst": [1], "num_nodes": -1}, "num_nodes"),
@@ -166,6 +168,14 @@ def test_an_array_that_claims_more_than_it_holds_is_refused_unread(sort_edges, e
             archive.writestr(name, header.getvalue())
     with pytest.raises(burnish.BadInputError, match=cause):
         sort_edges(content=content.getvalue())
+
+
+def test_an_edge_list_that_unpacks_to_far_more_than_its_size_is_refused_unread(sort_edges, monkeypatch):
+    monkeypatch.setattr(edge_lists, "MEMORY_FOR_ANY_FILE", 2**20)
+    chain = np.arange(300_000)
+    with pytest.raises(burnish.BadInputError, match="its 300,000 edges would take 3 MiB to sort"):
+        sort_edges(src=chain * 0, dst=chain * 0 + 1)
+    assert sort_edges(src=chain, dst=chain + 1)[1] == [*range(300_001)]
 
 
 def test_a_damaged_edge_list_ends_in_a_result_or_a_message(tmp_path):

@@ -3,6 +3,7 @@
 import mmap
 import os
 import posixpath
+import re
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path, PureWindowsPath
@@ -14,6 +15,7 @@ from burnish.pipeline.graph.tensor import Payload
 from burnish.pipeline.io.wire.fields import text
 
 _MAPS_KEPT_OPEN = 16
+_HUB_REPOSITORY = re.compile(r"(models|datasets|spaces)--")
 
 
 def map_file(path: Path) -> memoryview:
@@ -51,6 +53,17 @@ def _is_count(number: str) -> bool:
     return number.isdecimal() and len(number) < 20
 
 
+def _hub_blobs(model: Path) -> tuple[Path, ...]:
+    """The folders that a snapshot's links lead into, if the model lies in a Hugging Face cache.
+
+    Those are `CACHE/models--OWNER--NAME/blobs`, and `CACHE/blobs`, which all repositories share.
+    """
+    for folder in model.parent.resolve().parents:
+        if folder.name == "snapshots" and _HUB_REPOSITORY.match(folder.parent.name):
+            return folder.parent / "blobs", folder.parent.parent / "blobs"
+    return ()
+
+
 class SideFiles:
     """The side files of the model at one path."""
 
@@ -67,8 +80,7 @@ class SideFiles:
 
     def _resolve(self, location: str) -> tuple[Path, int]:
         path = Path(os.path.realpath(self._model.parent / location))
-        # In a Hugging Face cache, a model and its side files are all links into one folder of blobs.
-        folders = (self._model.parent.resolve(), self._model.resolve().parent)
+        folders = (self._model.parent.resolve(), self._model.resolve().parent, *_hub_blobs(self._model))
         if not any(path.is_relative_to(folder) for folder in folders):
             raise BadInputError(f"the side file {location!r} is a link that leads outside the model's folder")
         if not os.path.isfile(path):  # noqa: PTH113 - Path.is_file raises on a name that is too long.

@@ -132,11 +132,11 @@ def require_file(path: Path) -> None:
         raise BadInputError("this is a folder, not a file" if path.is_dir() else "there is no such file")
 
 
-def digest_of(pieces: Iterable[bytes | memoryview], files: Iterable[Path] = ()) -> str:
+def digest_of(chunks: Iterable[bytes | memoryview], files: Iterable[Path] = ()) -> str:
     # SHA-256 would take longer than all the rest of a conversion on a CPU without instructions for it.
     digest = blake3()
-    for piece in pieces:
-        digest.update(piece)
+    for chunk in chunks:
+        digest.update(chunk)
     for path in files:
         with path.open("rb") as file:
             while chunk := file.read(8 * MIB):

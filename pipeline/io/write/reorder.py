@@ -8,11 +8,11 @@ from burnish import kernels
 from burnish.pipeline.io.read.columns import Columns, Mask
 from burnish.pipeline.io.read.ordering import sort_columns, weight_mask
 from burnish.pipeline.io.wire import spans, tags
+from burnish.pipeline.io.wire.chunks import Chunk, nested
 from burnish.pipeline.io.wire.fields import Ints, Span, walk
-from burnish.pipeline.io.wire.pieces import Piece, nested
 from burnish.pipeline.options import Device, Order
 
-_RECORDS_PER_PIECE = 2**18
+_RECORDS_PER_CHUNK = 2**18
 _WORTH_LEAVING_BYTES = 2**16
 
 
@@ -20,7 +20,7 @@ class Reorderer:
     """`rewrite_tensor` gives the new encoding of a tensor, or None to leave it as it is."""
 
     def __init__(
-        self, order: Order, device: Device, rewrite_tensor: Callable[[Span], list[Piece] | None] | None
+        self, order: Order, device: Device, rewrite_tensor: Callable[[Span], list[Chunk] | None] | None
     ) -> None:
         self._order = order
         self._device = device
@@ -28,7 +28,7 @@ class Reorderer:
         self.sorts: dict[Columns, kernels.Toposort] = {}
         self.changed = False
 
-    def encode(self, columns: Columns, outer_weights: Mask | bool = False) -> list[Piece]:
+    def encode(self, columns: Columns, outer_weights: Mask | bool = False) -> list[Chunk]:
         """`outer_weights` says which of a subgraph's `free_ids` are initializers."""
         is_weight = weight_mask(columns, outer_weights)
         dependencies, sort = sort_columns(columns, self._device, is_weight)
@@ -50,22 +50,22 @@ class Reorderer:
             is_special |= records.tag == tags.GRAPH_INITIALIZER
         is_special[node_records[embeds[columns.operator_ids]]] = True
 
-        pieces: list[Piece] = []
+        chunks: list[Chunk] = []
         done = 0
         for place in np.flatnonzero(is_special[sequence]).tolist():
-            pieces += self._copy(columns, sequence[done:place])
+            chunks += self._copy(columns, sequence[done:place])
             record = int(sequence[place])
-            pieces += self._encode_record(columns, record, int(node_records.searchsorted(record)), is_weight)
+            chunks += self._encode_record(columns, record, int(node_records.searchsorted(record)), is_weight)
             done = place + 1
-        return [*pieces, *self._copy(columns, sequence[done:])]
+        return [*chunks, *self._copy(columns, sequence[done:])]
 
     @staticmethod
-    def _copy(columns: Columns, records: Ints) -> Iterator[Piece]:
-        for first in range(0, len(records), _RECORDS_PER_PIECE):
-            part = records[first : first + _RECORDS_PER_PIECE]
+    def _copy(columns: Columns, records: Ints) -> Iterator[Chunk]:
+        for first in range(0, len(records), _RECORDS_PER_CHUNK):
+            part = records[first : first + _RECORDS_PER_CHUNK]
             yield spans.join(columns.data, columns.records.record_start[part], columns.records.end[part])
 
-    def _encode_record(self, columns: Columns, record: int, row: int, is_weight: Mask) -> list[Piece]:
+    def _encode_record(self, columns: Columns, record: int, row: int, is_weight: Mask) -> list[Chunk]:
         records = columns.records
         tag, span = int(records.tag[record]), (int(records.start[record]), int(records.end[record]))
         if columns.is_node[record]:
@@ -78,14 +78,14 @@ class Reorderer:
             return nested(tag, tensor)
         return [columns.data[records.record_start[record] : span[1]]]
 
-    def _tensor(self, span: Span) -> list[Piece] | None:
+    def _tensor(self, span: Span) -> list[Chunk] | None:
         return self._rewrite_tensor(span) if self._rewrite_tensor else None
 
     def _encode_fields(
-        self, data: memoryview, span: Span, subgraphs: Iterator[list[Piece]], *, is_node: bool
-    ) -> list[Piece]:
+        self, data: memoryview, span: Span, subgraphs: Iterator[list[Chunk]], *, is_node: bool
+    ) -> list[Chunk]:
         """The fields of a node, or of one of its attributes. `subgraphs` are the node's, encoded."""
-        pieces: list[Piece] = []
+        chunks: list[Chunk] = []
         for tag, record, payload in walk(data, span):
             inner = None
             if is_node:
@@ -95,5 +95,5 @@ class Reorderer:
                 inner = next(subgraphs)
             elif tag in (tags.ATTRIBUTE_TENSOR, tags.ATTRIBUTE_TENSORS):
                 inner = self._tensor(payload)
-            pieces += [data[slice(*record)]] if inner is None else nested(tag, inner)
-        return pieces
+            chunks += [data[slice(*record)]] if inner is None else nested(tag, inner)
+        return chunks

@@ -1,6 +1,5 @@
 """Writing a result and its side file into a temporary folder."""
 
-import shutil
 import tempfile
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -11,8 +10,8 @@ from burnish.pipeline.errors import ConversionError
 from burnish.pipeline.graph.model import Model
 from burnish.pipeline.graph.tensor import Tensor
 from burnish.pipeline.io.read.stored import WORTH_A_THREAD_BYTES, StoredModel, describe_contents, digest_of
+from burnish.pipeline.io.wire.chunks import Chunk, size_of, stream
 from burnish.pipeline.io.wire.fields import Ints
-from burnish.pipeline.io.wire.pieces import Piece, size_of, stream
 from burnish.pipeline.io.write.writer import Placements, Writer
 from burnish.pipeline.limits import MAX_FILE_BYTES, MIB
 from burnish.pipeline.options import Order
@@ -57,26 +56,26 @@ def _side_file_name(digest: str) -> str:
     return f"{digest[:32]}.data"
 
 
-def _write_pieces(path: Path, pieces: list[Piece], digest_also: Iterable[Path] = ()) -> str:
+def _write_chunks(path: Path, chunks: list[Chunk], digest_also: Iterable[Path] = ()) -> str:
     """Write a file, and return the digest of its bytes followed by those of `digest_also`."""
     with path.open("wb", buffering=MIB) as file:
-        if size_of(pieces) < WORTH_A_THREAD_BYTES:
-            joined = b"".join(stream(pieces))
+        if size_of(chunks) < WORTH_A_THREAD_BYTES:
+            joined = b"".join(stream(chunks))
             file.write(joined)
             return digest_of([joined], digest_also)
         with ThreadPoolExecutor(1) as pool:
-            digest = pool.submit(digest_of, stream(pieces), digest_also)
-            file.writelines(stream(pieces))
+            digest = pool.submit(digest_of, stream(chunks), digest_also)
+            file.writelines(stream(chunks))
             return digest.result()
 
 
-def stage_pieces(folder: Path, pieces: list[Piece], side_files: Iterable[str] = ()) -> Staged:
+def stage_chunks(folder: Path, chunks: list[Chunk], side_files: Iterable[str] = ()) -> Staged:
     """Write a model whose side files are in the folder already."""
-    if size_of(pieces) > MAX_FILE_BYTES:
+    if size_of(chunks) > MAX_FILE_BYTES:
         raise ConversionError("the result is past the limit of 2 GiB even with its weights in a side file")
     locations = tuple(sorted(side_files))
     path, beside = folder / STAGED_NAME, [folder / location for location in locations]
-    digest = _write_pieces(path, pieces, beside)
+    digest = _write_chunks(path, chunks, beside)
     return Staged(path, digest, sum(file.stat().st_size for file in (path, *beside)), locations)
 
 
@@ -92,27 +91,28 @@ def write_model(model: Model, stored: StoredModel, folder: Path, layout: Layout)
 
 
 def _stage_model(folder: Path, writer: Writer, external_data: bool, side_file_name: str | None) -> Staged:
-    if not external_data and size_of(pieces := writer.encode({})) <= MAX_FILE_BYTES:
-        return stage_pieces(folder, pieces)
-    placements = _write_side_file(folder, writer.tensors(), side_file_name)
-    return stage_pieces(folder, writer.encode(placements), {entries[0][1] for entries in placements.values()})
+    if not external_data and size_of(chunks := writer.encode({})) <= MAX_FILE_BYTES:
+        return stage_chunks(folder, chunks)
+    large = (each for each in writer.tensors() if each.nbytes >= _WORTH_MOVING_OUT_BYTES and each.make_raw())
+    placements = write_side_file(folder, large, side_file_name)
+    return stage_chunks(folder, writer.encode(placements), locations_of(placements))
 
 
-def _write_side_file(folder: Path, tensors: Iterable[Tensor], name: str | None) -> Placements:
-    pieces: list[Piece] = []
+def write_side_file(folder: Path, tensors: Iterable[Tensor], name: str | None) -> Placements:
+    """Write these tensors' payloads into one file, which without a name is named by its contents."""
+    chunks: list[Chunk] = []
     offsets: dict[Tensor, int] = {}
     end = 0
     for tensor in tensors:
-        if tensor.nbytes >= _WORTH_MOVING_OUT_BYTES and tensor.make_raw():
-            # Runtimes map large weights straight from the file if they start on a page.
-            padding = -end % (4096 if tensor.nbytes >= _PAGE_ALIGNED_FROM_BYTES else 16)
-            pieces += (bytes(padding), tensor)
-            offsets[tensor] = end + padding
-            end += padding + tensor.nbytes
+        # Runtimes map large weights straight from the file if they start on a page.
+        padding = -end % (4096 if tensor.nbytes >= _PAGE_ALIGNED_FROM_BYTES else 16)
+        chunks += (bytes(padding), tensor)
+        offsets[tensor] = end + padding
+        end += padding + tensor.nbytes
     if not offsets:
         return {}
     unnamed = folder / "weights"
-    digest = _write_pieces(unnamed, pieces)
+    digest = _write_chunks(unnamed, chunks)
     location = unnamed.replace(folder / (name or _side_file_name(digest))).name
     return {
         tensor: [("location", location), ("offset", str(offset)), ("length", str(tensor.nbytes))]
@@ -120,7 +120,5 @@ def _write_side_file(folder: Path, tensors: Iterable[Tensor], name: str | None) 
     }
 
 
-def copy_side_file(source: Path, folder: Path) -> str:
-    name = _side_file_name(digest_of([], [source]))
-    shutil.copyfile(source, folder / name)
-    return name
+def locations_of(placements: Placements) -> set[str]:
+    return {dict(entries)["location"] for entries in placements.values()}

@@ -164,16 +164,53 @@ def test_a_reference_that_does_not_fit_its_file_is_refused(job, entries, cause, 
         job(source, tmp_path / "out.onnx", Options())
 
 
-@pytest.mark.parametrize("options", [{}, {"fp16": True}, {"outputs": ["hidden"]}])
-def test_a_hugging_face_snapshot_is_converted_and_verified(options, tmp_path):
-    blobs, snapshot = tmp_path / "blobs", tmp_path / "snapshots" / "abc" / "onnx"
+def hub_snapshot(cache, shared_blobs):
+    """A model as huggingface_hub caches it. Its newer releases link each blob on into a shared store."""
+    repository = cache / "models--owner--name"
+    blobs, snapshot = repository / "blobs", repository / "snapshots" / "abc" / "onnx"
     save(two_layers(), blobs / "model.onnx", location="model.onnx_data")
     snapshot.mkdir(parents=True)
     for name, blob in {"model.onnx": "1111", "model.onnx_data": "2222"}.items():
-        (blobs / name).rename(blobs / blob)
         (snapshot / name).symlink_to(f"../../../blobs/{blob}")
-    report = convert_file(snapshot / "model.onnx", tmp_path / "out.onnx", Options(**options))
+        if shared_blobs:
+            stored = cache / "blobs" / blob[:2] / (blob * 16)
+            stored.parent.mkdir(parents=True)
+            (blobs / blob).symlink_to(os.path.relpath(stored, blobs))
+        (blobs / name).rename((blobs / blob).resolve())
+    return snapshot / "model.onnx"
+
+
+@pytest.mark.parametrize(
+    ("shared_blobs", "options"),
+    [(False, {}), (True, {}), (True, {"fp16": True}), (True, {"outputs": ["hidden"]})],
+)
+def test_a_hugging_face_snapshot_is_converted_and_verified(shared_blobs, options, tmp_path):
+    report = convert_file(hub_snapshot(tmp_path, shared_blobs), tmp_path / "out.onnx", Options(**options))
     assert report.verification.status == "verified"
+
+
+@pytest.mark.parametrize("elsewhere", ["token", "hub/token", "hub/models--other--name/blobs/3333"])
+def test_a_link_out_of_the_hugging_face_blobs_is_refused(elsewhere, tmp_path):
+    source, outside = hub_snapshot(tmp_path / "hub", shared_blobs=True), tmp_path / elsewhere
+    blob = source.with_name("model.onnx_data").resolve()
+    outside.parent.mkdir(parents=True, exist_ok=True)
+    blob.rename(outside)
+    blob.symlink_to(outside)
+    with pytest.raises(burnish.BadInputError, match="outside the model's folder"):
+        sort_file(source, tmp_path / "out.onnx", Options())
+
+
+def test_a_sort_copies_only_the_bytes_that_the_model_refers_to(tmp_path):
+    model, removed = two_layers(), np.frombuffer(b"secret!!" * 200, np.uint8)
+    model.graph.initializer.insert(1, numpy_helper.from_array(removed, "removed"))
+    source = save(model, tmp_path / "in" / "m.onnx")
+    model.graph.initializer[1].CopyFrom(model.graph.initializer[0])
+    model.graph.initializer[1].name = "tied"
+    source.write_bytes(model.SerializeToString())
+    report = sort_file(source, tmp_path / "m.onnx", Options())
+    [copied] = [(tmp_path / name).read_bytes() for name in report.result.side_files]
+    assert copied == (source.parent / "w.bin").read_bytes().replace(removed.tobytes(), b"")
+    assert_computes_two_layers(tmp_path / "m.onnx")
 
 
 @JOBS

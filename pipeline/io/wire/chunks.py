@@ -1,0 +1,37 @@
+"""Encoded messages as lists of chunks, so that weights flow from file to file without being gathered."""
+
+from collections.abc import Iterable, Iterator
+
+from burnish.pipeline.graph.tensor import Tensor
+from burnish.pipeline.io.wire import tags
+from burnish.pipeline.io.wire.fields import prefix
+
+Chunk = bytes | memoryview | Tensor
+"""A tensor stands for its payload."""
+
+_WORTH_COPYING_BYTES = 512
+
+
+def size_of(chunks: Iterable[Chunk]) -> int:
+    return sum(chunk.nbytes if isinstance(chunk, Tensor) else len(chunk) for chunk in chunks)
+
+
+def nested(tag: int, chunks: list[Chunk]) -> list[Chunk]:
+    """A field that holds these chunks."""
+    if len(chunks) == 1 and type(whole := chunks[0]) is bytes:
+        return [prefix(tag, len(whole)) + whole]
+    return [prefix(tag, size_of(chunks)), *chunks]
+
+
+def inline_tensor(tensor: Tensor, name: str) -> list[Chunk]:
+    """A TensorProto that holds its own bytes."""
+    head = tensor.describe(name).SerializeToString()
+    if not tensor.has_payload:
+        return [head]
+    head += prefix(tags.TENSOR_RAW_DATA, tensor.nbytes)
+    return [head + tensor.data()] if tensor.nbytes <= _WORTH_COPYING_BYTES else [head, tensor]
+
+
+def stream(chunks: Iterable[Chunk]) -> Iterator[bytes | memoryview]:
+    for chunk in chunks:
+        yield chunk.data() if isinstance(chunk, Tensor) else chunk
