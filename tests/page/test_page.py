@@ -1,15 +1,15 @@
 """report.html, opened in headless Chromium."""
 
-from datetime import UTC, datetime, timedelta
+import csv
+import io
 
 import pytest
 from playwright.sync_api import sync_playwright
 
 from burnish.pipeline.options import Options
-from burnish.pipeline.report import Contents, Report, Sorting, Verification
-from burnish.workers.figures import Entry, Figures
 from burnish.workers.reporting.page import render_page
-from burnish.workers.reporting.summary import Summary, Totals
+from burnish.workers.reporting.spreadsheet import render_csv
+from tests.page.summaries import MIXED, WITH_VARIANTS, done, failed, summary_of
 from tests.tools import require
 
 NO_BACKGROUND_TRAFFIC = [
@@ -18,53 +18,6 @@ NO_BACKGROUND_TRAFFIC = [
     "--disable-gpu",
     "--disable-quic",
     "--disable-sync",
-]
-
-
-def done(name, before=100, after=40, *, reason=None, operator="Reshape", warnings=(), with_report=True):
-    status = "unverified" if reason else "verified"
-    report = Report(
-        kind="convert",
-        options=Options(),
-        source=Contents(
-            digest="0", bytes=2_500_000, nodes=before, operators={operator: before - 5, "Cast": 5}
-        ),
-        result=Contents(digest="1", bytes=900, nodes=after, operators={operator: after - 1, "Gelu": 1}),
-        changed=True,
-        rewrites={"fold_constants": 7, "merge_reshapes": 12},
-        verification=Verification(status=status, reason=reason, max_difference=None if reason else 2.4e-7),
-        sort=Sorting(device="cpu", reason="a small graph", levels=3, widest_level=8, widths=(2, 8, 4)),
-        seconds={"read": 0.01, "optimize": 0.24},
-        warnings=warnings,
-    )
-    figures = Figures.of(report)
-    return Entry(
-        name=name, source=name, state="done", figures=figures, report=report if with_report else None
-    )
-
-
-def failed(name, cause):
-    return Entry(name=name, source=name, state="failed", attempts=3, cause=cause)
-
-
-def summary_of(jobs, **fields):
-    created = datetime(2026, 3, 1, 12, tzinfo=UTC)
-    defaults = {"batch": "b1", "kind": "convert", "destination": "s3://models/small", "options": Options()}
-    return Summary(
-        **defaults | fields,
-        created=created,
-        ended=created + timedelta(seconds=135),
-        totals=Totals.of(jobs),
-        jobs=jobs,
-    )
-
-
-MIXED = [
-    done("m9.onnx", 1000, 90),
-    done("m10.onnx", 200, 150),
-    Entry(name="stopped.onnx", source="stopped.onnx", state="cancelled"),
-    done("vendor.onnx", 30, 30, reason="no kernel for com.acme.Fold"),
-    failed("wrecked.onnx", "the file is cut short\nat byte 1081"),
 ]
 
 
@@ -83,7 +36,7 @@ def show(browser, tmp_path):
     errors, requests = [], []
     page.on("pageerror", errors.append)
     page.on("console", errors.append)
-    page.on("request", lambda request: requests.append(request.url))
+    page.on("request", lambda request: requests.append(request.url.partition("#")[0]))
 
     def open_page(summary):
         path.write_text(render_page(summary), encoding="utf-8")
@@ -93,11 +46,11 @@ def show(browser, tmp_path):
     yield open_page
     page.close()
     assert errors == []
-    assert requests == [path.as_uri()]
+    assert set(requests) == {path.as_uri()}
 
 
 def names(page):
-    return page.locator(".job .name").all_text_contents()
+    return page.locator(".job button").all_text_contents()
 
 
 def words(locator):
@@ -105,14 +58,14 @@ def words(locator):
 
 
 def test_totals_and_problems_come_first(show):
-    page = show(summary_of(MIXED, options=Options(opset=21)))
+    page = show(summary_of(MIXED, options=Options(opset=21, dims={"batch": 1}, variants=("int8", "q4"))))
     assert words(page.locator("#totals")) == (
         "Done 3 of 5 1 failed, 1 cancelled Verified 2 of 3 1 unverified "
         "Nodes 270 \N{MINUS SIGN}78.0% from 1,230 "
-        "Size 2.7 kB \N{MINUS SIGN}100.0% from 7.5 MB Work 0.8 s summed over all jobs"
+        "Size 2.7 kB \N{MINUS SIGN}100.0% from 7.5 MB Work 0.8 s summed over the jobs that ran"
     )
     assert "ended 2026-03-01 12:02 UTC after 2 min 15 s" in words(page.locator(".masthead"))
-    assert words(page.locator("#options")) == "opset=21"
+    assert words(page.locator("#options")) == "--dim batch=1 --opset 21 --variant int8,q4"
     assert [section.get_attribute("id") for section in page.locator("section").all()] == [
         "totals",
         "failed",
@@ -150,12 +103,13 @@ def test_filters(show):
 def test_a_row_opens_to_operators_rewrites_and_widths(show):
     page = show(summary_of([done("a.onnx")]))
     assert (
-        words(page.locator(".job")) == "a.onnx verified 100 40 \N{MINUS SIGN}60% 2.5 MB 900 bytes cpu 250 ms"
+        words(page.locator(".job"))
+        == "a.onnx verified 100 40 \N{MINUS SIGN}60% 2.5 MB 900 bytes \N{MINUS SIGN}100% 2.5 MB 250 ms"
     )
     page.press(".job button", "Enter")
     assert words(page.locator(".operators")) == "Reshape 95 39 Cast 5 0 Gelu 0 1"
     assert words(page.locator(".rewrites")) == "merge_reshapes 12 fold_constants 7"
-    assert "largest difference 2.4e-07" in page.inner_text(".details")
+    assert "Largest difference 2.4e-07" in words(page.locator(".details"))
     first, second, third = (bar.bounding_box()["height"] for bar in page.locator(".widths span").all())
     assert (second / first, third / first) == pytest.approx((4, 2), rel=0.02)
     page.click(".job")
@@ -217,8 +171,144 @@ def test_ten_thousand_models_make_a_small_document(show):
     assert "and 4,495 more" in page.inner_text("#unverified")
     page.click("#next")
     assert page.inner_text("#range") == "101\N{EN DASH}200 of 10,000"
-    page.click("th[data-key=change]")
+    page.click("th[data-key=node_change]")
     assert names(page)[0] == "m8999.onnx"
     page.fill("#search", "m4321.")
     assert names(page) == ["m4321.onnx"]
     assert page.is_disabled("#next")
+
+
+def test_ten_thousand_rows_are_all_in_the_download(show):
+    page = show(summary_of([failed(f"m{n}.onnx", "empty") for n in range(10_000)]))
+    assert len(downloaded(page)) == 10_001
+
+
+def downloaded(page):
+    with page.expect_download() as download:
+        page.click("#download")
+    return list(csv.reader(io.StringIO(download.value.path().read_text(encoding="utf-8-sig"))))
+
+
+def test_the_download_holds_the_filtered_rows_as_jobs_csv_does(show):
+    summary = summary_of([*WITH_VARIANTS, done('=bert("x",1).onnx')])
+    page = show(summary)
+    page.fill("#search", "bert")
+    header, *stored = csv.reader(io.StringIO(render_csv(summary).removeprefix("\ufeff")))
+    assert downloaded(page) == [header, *(row for row in stored if "bert" in row[0])]
+
+
+def test_a_copied_row_stays_on_one_line(show):
+    page = show(summary_of(MIXED))
+    copied = page.evaluate("getSelection().selectAllChildren(rows), getSelection().toString()")
+    assert [line.split("\t")[0] for line in copied.strip().splitlines()] == names(page)
+
+
+def test_an_opened_result_links_to_its_files(show, tmp_path):
+    page = show(summary_of([done("text/a #1.onnx", side_files=("0a1b.data",))]))
+    page.click(".job")
+    folder = tmp_path.parent.parent / "text"
+    assert page.locator(".facts a").evaluate_all("links => links.map(link => link.href)") == [
+        (folder / name).as_uri() for name in ("a #1.onnx", "0a1b.data", "a #1.onnx.json")
+    ]
+
+
+def test_variants_are_shown_by_size_and_error_and_never_as_verified(show):
+    page = show(summary_of(WITH_VARIANTS))
+    assert words(page.locator(".derived").first) == (
+        "text/bert_int8.onnx int8 100 50 \N{MINUS SIGN}50% "
+        "2.5 MB 625.0 kB \N{MINUS SIGN}75% 1.9 MB 5.2% 2.0 s"
+    )
+    int8, fp16 = (page.locator(f"circle.{kind}").bounding_box() for kind in ("int8", "fp16"))
+    assert int8["x"] < fp16["x"] and int8["y"] < fp16["y"]
+    page.click("th[data-key=bytes_saved]")
+    assert names(page)[:2] == ["text/bert_fp16.onnx", "text/bert_int8.onnx"]
+
+
+def test_a_skipped_job_shows_no_work_time(show):
+    page = show(summary_of([done("a.onnx", skipped=True)]))
+    assert words(page.locator(".job")).endswith("2.5 MB up to date")
+    assert "Work 0.0 s" in words(page.locator("#totals"))
+
+
+def test_every_cause_can_be_seen(show):
+    page = show(summary_of([failed(f"m{n}.onnx", f"cause {n}") for n in range(12)]))
+    page.click("#failed summary")
+    page.get_by_text("cause 11").wait_for()
+    assert page.locator("#failed .cause").all_inner_texts() == [f"cause {n}" for n in range(12)]
+
+
+@pytest.mark.parametrize(
+    ("typed", "found"),
+    [
+        ("failed", ["wrecked.onnx"]),
+        ("Verified", ["m9.onnx", "m10.onnx"]),
+        ("unverified acme", ["vendor.onnx"]),
+    ],
+)
+def test_the_filter_knows_status_words(show, typed, found):
+    page = show(summary_of(MIXED))
+    page.fill("#search", typed)
+    assert names(page) == found
+
+
+def test_back_and_reload_restore_controls_and_table_together(show):
+    page = show(summary_of(MIXED))
+    page.select_option("#status", "verified")
+    page.click("th[data-key=nodes_before]")
+    page.click(".job >> nth=0")
+    page.fill("#search", "m9")
+    assert names(page) == ["m9.onnx"]
+    for move in (page.go_back, page.reload):
+        move()
+        assert (page.input_value("#search"), page.input_value("#status")) == ("", "verified")
+        assert names(page) == ["m10.onnx", "m9.onnx"]
+        assert "m10.onnx" in page.inner_text(".details")
+
+
+def test_the_keyboard_reaches_everything_and_keeps_its_place(show):
+    page = show(summary_of([done("b.onnx", 300), done("a.onnx", 200)]))
+
+    def focused():
+        return page.evaluate("document.activeElement.id || document.activeElement.textContent")
+
+    def tab_to(wanted):
+        for _ in range(20):
+            page.keyboard.press("Tab")
+            if focused() == wanted:
+                return
+        pytest.fail(f"Tab never reaches {wanted}")
+
+    for control in ("search", "status", "download", "Nodes before"):
+        tab_to(control)
+    page.keyboard.press("Enter")
+    assert (names(page), focused()) == (["a.onnx", "b.onnx"], "Nodes before")
+    tab_to("a.onnx")
+    page.keyboard.press("Space")
+    assert (page.locator(".details").count(), focused()) == (1, "a.onnx")
+    page.click(".job >> nth=1 >> td >> nth=3")
+    assert focused() == "b.onnx"
+
+
+def cut_off(page):
+    """The text of all that lies beyond the right edge of the window."""
+    return page.evaluate("""[...document.querySelectorAll("body *")]
+        .filter(node => node.getBoundingClientRect().right > innerWidth).map(node => node.textContent)""")
+
+
+def test_on_a_phone_nothing_lies_beyond_the_screen(show):
+    page = show(summary_of(WITH_VARIANTS, batch="20260301-120000-abcdef"))
+    page.set_viewport_size({"width": 375, "height": 700})
+    page.click("text=text/bert.onnx")
+    assert cut_off(page) == []
+    assert page.locator(".derived").first.get_by_text("5.2%").is_visible()
+
+
+def test_print_has_every_column_row_and_cause(show):
+    page = show(summary_of([*WITH_VARIANTS, *(failed(f"m{n}.onnx", f"cause {n}") for n in range(120))]))
+    page.set_viewport_size({"width": 700, "height": 1000})  # A4 within its margins.
+    page.emulate_media(media="print")
+    page.evaluate("dispatchEvent(new Event('beforeprint'))")
+    assert cut_off(page) == []
+    assert all(heading.is_visible() for heading in page.locator("th").all())
+    assert len(names(page)) == 125
+    assert page.locator("#failed .cause").last.is_visible()

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from pathlib import PurePosixPath
 from typing import Literal
 
+from burnish.pipeline.file_names import REPORT_SUFFIX
 from burnish.workers.figures import Entry
 from burnish.workers.reporting.summary import Summary
 
@@ -29,6 +31,7 @@ class Row:
     """None for a result that was up to date."""
     device: str | None = None
     side_files: tuple[str, ...] = ()
+    report_name: str | None = None
     cause: str | None = None
 
     @property
@@ -61,6 +64,7 @@ def rows_of_job(job: Entry, *, converting: bool) -> Iterator[Row]:
         seconds=None if job.skipped else figures.seconds,
         device=figures.device,
         side_files=job.report.result.side_files if job.report else (),
+        report_name=PurePosixPath(job.name).name + REPORT_SUFFIX,
         cause=figures.reason if judged else job.cause,
     )
     yield main
@@ -76,5 +80,6 @@ def rows_of_job(job: Entry, *, converting: bool) -> Iterator[Row]:
             error=each.error,
             seconds=None if each.skipped else each.seconds,
             side_files=each.side_files,
+            report_name=PurePosixPath(each.name).name + REPORT_SUFFIX,
             cause=None,
         )

@@ -1,13 +1,14 @@
 """Turns a batch's summary into one page that loads nothing from the network.
 
-The totals and the problems are written as HTML. The table of models is written as data, of which
-report.js draws one page at a time, so that the size of the batch hardly matters to the browser.
+The totals and the problems are written as HTML. The table of results is written as data, of which
+table.js draws one page at a time, so that the size of the batch hardly matters to the browser.
 """
 
 import base64
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict
 from datetime import UTC
 from importlib.resources import files
 from typing import Any
@@ -17,7 +18,11 @@ from rich.filesize import decimal
 
 from burnish.pipeline.report import Report
 from burnish.workers.figures import Entry
+from burnish.workers.reporting.rows import rows_of_job
+from burnish.workers.reporting.spreadsheet import COLUMNS, cells_of
 from burnish.workers.reporting.summary import Summary
+
+_SCRIPTS = ("elements.js", "details.js", "chart.js", "table.js")
 
 
 def render_page(summary: Summary) -> str:
@@ -27,23 +32,24 @@ def render_page(summary: Summary) -> str:
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     environment.filters |= {"number": "{:,}".format, "size": decimal, "duration": _duration}
-    style, script = _asset("report.css"), _asset("report.js")
+    style, script = _asset("report.css"), "".join(map(_asset, _SCRIPTS))
     converting = summary.kind == "convert"
     failed = [(job.cause, job.name) for job in summary.jobs if job.state == "failed"]
     unverified = [
         (job.figures.reason, job.name)
         for job in summary.jobs
-        if converting and job.figures and not job.figures.verified
+        if converting and job.state == "done" and job.figures and not job.figures.verified
     ]
     return environment.from_string(_asset("report.html")).render(
         summary=summary,
         totals=summary.totals,
         converting=converting,
         ended=summary.ended.astimezone(UTC),
-        options=summary.options.model_dump(mode="json", exclude_defaults=True),
+        flags=summary.options.as_flags(),
         failed=_by_cause(failed),
         unverified=_by_cause(unverified),
-        rows=[_row(job, converting) for job in summary.jobs],
+        has_variants=any(job.figures and job.figures.variants for job in summary.jobs),
+        table={"columns": COLUMNS, "rows": [row for job in summary.jobs for row in _rows(job, converting)]},
         style=style,
         script=script,
         policy=f"default-src 'none'; style-src {_allow(style)}; script-src {_allow(script)}",
@@ -74,22 +80,16 @@ def _by_cause(problems: Iterable[tuple[str | None, str]]) -> list[tuple[str, lis
     return sorted(names.items(), key=lambda group: -len(group[1]))
 
 
-def _row(job: Entry, converting: bool) -> dict[str, Any]:
-    row: dict[str, Any] = {
-        "name": job.name,
-        "source": job.source,
-        "status": job.state,
-        "cause": job.cause,
-        "skipped": job.skipped,
-        "attempts": job.attempts,
-    }
-    if figures := job.figures:
-        row |= figures.model_dump(exclude={"verified", "reason"})
-        if converting:
-            row |= {"status": "verified" if figures.verified else "unverified", "cause": figures.reason}
-    if job.report:
-        row["details"] = _details(job.report)
-    return row
+def _rows(job: Entry, converting: bool) -> Iterator[dict[str, Any]]:
+    for row in rows_of_job(job, converting=converting):
+        fields = asdict(row) | {
+            "bytes_saved": row.bytes_saved,
+            "attempts": job.attempts,
+            "cells": cells_of(row),
+        }
+        if job.report and row.variant is None:
+            fields["details"] = _details(job.report)
+        yield {name: value for name, value in fields.items() if value is not None}
 
 
 def _details(report: Report) -> dict[str, Any]:
@@ -103,4 +103,6 @@ def _details(report: Report) -> dict[str, Any]:
         "sort": report.sort.model_dump(),
         "difference": None if difference is None else f"{difference:.2g}",
         "warnings": report.warnings,
+        "flags": report.options.as_flags(),
+        "latency": report.latency and report.latency.ratio,
     }
