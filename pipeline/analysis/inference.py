@@ -3,7 +3,7 @@
 import math
 from collections.abc import Hashable
 
-from burnish.pipeline.analysis import arithmetic_shapes, control_shapes, layout_shapes  # noqa: F401
+from burnish.pipeline.analysis import arithmetic_shapes, control_shapes, layout_shapes, vendor_shapes  # noqa: F401
 from burnish.pipeline.analysis.elements import follow_elements
 from burnish.pipeline.analysis.fallback import infer_with_onnx
 from burnish.pipeline.analysis.registry import FRESH, SHAPE_RULES

@@ -82,6 +82,17 @@ class Builder:
         if old.producer is not None:
             self.model.remove_if_unused(old.producer)
 
+    def set_input(self, node: Node, slot: int, value: Value) -> None:
+        """Make one input of one node read another value, and drop what that frees."""
+        old = node.inputs[slot]
+        self.model.set_input(node, slot, value)
+        if old.producer is not None:
+            self.model.remove_if_unused(old.producer)
+
+    def set_operator(self, node: Node, operator: Operator) -> None:
+        """Give a node another operator with the same inputs and outputs."""
+        node.op = operator
+
     def remove(self, node: Node) -> None:
         """Drop a node whose outputs nothing reads."""
         if node.alive and not any(value.uses for value in node.outputs):

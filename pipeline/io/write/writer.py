@@ -22,8 +22,8 @@ from burnish.pipeline.io.read.ordering import Dependencies
 from burnish.pipeline.io.read.stored import StoredModel
 from burnish.pipeline.io.read.tensors import read_tensor
 from burnish.pipeline.io.wire import tags
+from burnish.pipeline.io.wire.chunks import Chunk, inline_tensor, nested
 from burnish.pipeline.io.wire.fields import Ints, Span, field, parse, prefix
-from burnish.pipeline.io.wire.pieces import Piece, inline_tensor, nested
 from burnish.pipeline.io.write.naming import settle_names
 from burnish.pipeline.io.write.reorder import Reorderer
 from burnish.pipeline.options import Order
@@ -31,7 +31,7 @@ from burnish.pipeline.options import Order
 Placements = dict[Tensor, list[tuple[str, str]]]
 """The `external_data` entries of the tensors that are not written into the model."""
 
-_RECORDS_PER_PIECE = 1024
+_RECORDS_PER_CHUNK = 1024
 """Until they are joined, records take several times the memory of their bytes."""
 _SHORT = 128
 _INPUT_PREFIXES = [bytes([tags.NODE_INPUT, length]) for length in range(_SHORT)]
@@ -42,6 +42,7 @@ class Writer:
     """Names and orders a model, which ends its rewriting; `encode` may then be called often."""
 
     def __init__(self, model: Model, stored: StoredModel, order: Order) -> None:
+        model.import_added_domains()
         self._model = model
         self._stored = stored
         self._order = order
@@ -105,55 +106,55 @@ class Writer:
                 weights[homes.pop() if len(homes) == 1 else model.graph].append((value, value.constant))
         return weights
 
-    def encode(self, placements: Placements) -> list[Piece]:
+    def encode(self, placements: Placements) -> list[Chunk]:
         header = self._model.header
-        pieces = [
+        chunks = [
             header.SerializeToString(),
             *nested(tags.MODEL_GRAPH, self._graph(self._model.graph, placements)),
         ]
         reorderer = Reorderer(self._order, "cpu", self._embed_tensor)
         for function in self._model.functions:
-            pieces += nested(tags.MODEL_FUNCTION, reorderer.encode(function.body))
-        return pieces
+            chunks += nested(tags.MODEL_FUNCTION, reorderer.encode(function.body))
+        return chunks
 
-    def _embed_tensor(self, span: Span) -> list[Piece] | None:
+    def _embed_tensor(self, span: Span) -> list[Chunk] | None:
         header = self._stored.external_tensors.get(span)
         if header is None:
             return None
         return inline_tensor(read_tensor(self._stored.data, span, self._stored.side_files), header.name)
 
-    def _graph(self, graph: Graph, placements: Placements) -> list[Piece]:
-        pieces: list[Piece] = []
+    def _graph(self, graph: Graph, placements: Placements) -> list[Chunk]:
+        chunks: list[Chunk] = []
         records: list[bytes] = []
         for node in self._nodes[graph]:
             encoded = _encode_node(node)
             if node.subgraphs:
-                pieces.append(b"".join(records))
-                pieces += nested(tags.GRAPH_NODE, [encoded, *self._subgraph_attributes(node, placements)])
+                chunks.append(b"".join(records))
+                chunks += nested(tags.GRAPH_NODE, [encoded, *self._subgraph_attributes(node, placements)])
                 records = []
             else:
                 records += (prefix(tags.GRAPH_NODE, len(encoded)), encoded)
-                if len(records) >= _RECORDS_PER_PIECE:
-                    pieces.append(b"".join(records))
+                if len(records) >= _RECORDS_PER_CHUNK:
+                    chunks.append(b"".join(records))
                     records = []
-        pieces += (b"".join(records), graph.header.SerializeToString())
+        chunks += (b"".join(records), graph.header.SerializeToString())
         for value, tensor in self._weights[graph]:
-            pieces += nested(tags.GRAPH_INITIALIZER, _encode_tensor(tensor, value.name or "", placements))
+            chunks += nested(tags.GRAPH_INITIALIZER, _encode_tensor(tensor, value.name or "", placements))
             if self._model.header.ir_version < 4:
                 listed = helper.make_tensor_value_info(value.name or "", tensor.elem_type, tensor.shape)
-                pieces.append(GraphProto(input=[listed]).SerializeToString())
+                chunks.append(GraphProto(input=[listed]).SerializeToString())
         if graph.value_info:
-            pieces.append(b"".join(self._annotations(graph)))
-        return pieces
+            chunks.append(b"".join(self._annotations(graph)))
+        return chunks
 
-    def _subgraph_attributes(self, node: Node, placements: Placements) -> Iterator[Piece]:
+    def _subgraph_attributes(self, node: Node, placements: Placements) -> Iterator[Chunk]:
         subgraphs = iter(node.subgraphs)
         for head, count in node.op.subgraph_attributes:
             tag = tags.ATTRIBUTE_GRAPH if head.type == AttributeProto.GRAPH else tags.ATTRIBUTE_GRAPHS
-            pieces: list[Piece] = [head.SerializeToString()]
+            chunks: list[Chunk] = [head.SerializeToString()]
             for _ in range(count):
-                pieces += nested(tag, self._graph(next(subgraphs), placements))
-            yield from nested(tags.NODE_ATTRIBUTE, pieces)
+                chunks += nested(tag, self._graph(next(subgraphs), placements))
+            yield from nested(tags.NODE_ATTRIBUTE, chunks)
 
     def _annotations(self, graph: Graph) -> Iterator[bytes]:
         """The stored value_info of the values that remain, unless it contradicts what was derived."""
@@ -178,7 +179,7 @@ def _encode_node(node: Node) -> bytes:
     return b"".join(parts)
 
 
-def _encode_tensor(tensor: Tensor, name: str, placements: Placements) -> list[Piece]:
+def _encode_tensor(tensor: Tensor, name: str, placements: Placements) -> list[Chunk]:
     if (entries := placements.get(tensor)) is None:
         return inline_tensor(tensor, name)
     described = tensor.describe(name)
