@@ -9,10 +9,6 @@ MAX_FUNCTION_DEPTH = 64
 MAX_EXPANDED_NODES = 5_000_000
 """Nodes that a model gains when every function call is counted as its body."""
 MAX_ROUNDS = 32
-MAX_UNPACKING_RATIO = 2000
-"""Deflate packs at most 1,032 bytes into one, so an archive that claims more is no honest one."""
-MAX_UNNAMED_NODES = 50_000_000
-"""Nodes that an edge list may have beyond two for each edge."""
 
 MAX_COMPUTED_BYTES = 128 * MIB
 """The largest single weight that a pass reads or computes."""

@@ -34,6 +34,15 @@ def wheel(checkout):
     return next(checkout.glob("dist/*.whl"))
 
 
+def zip_without_links(checkout):
+    """Unpacking a zip leaves a small text file in the place of each link."""
+    for layer in LAYERS:
+        link = checkout / "src/burnish" / layer
+        link.unlink()
+        link.write_text(f"../../{layer}")
+    return shutil.make_archive(checkout.with_name("burnish-main"), "zip", checkout.parent, checkout.name)
+
+
 def git_url(checkout):
     git = [require("git"), "-C", checkout, "-c", "user.name=test", "-c", "user.email=test@example.com"]
     unconfigured = {"PATH": os.environ["PATH"], "GIT_CONFIG_NOSYSTEM": "1"}
@@ -46,12 +55,12 @@ def files_in(folder):
     return {path.relative_to(folder) for path in folder.rglob("*") if path.is_file()}
 
 
-@pytest.mark.parametrize("package", [wheel, git_url])
+@pytest.mark.parametrize("package", [wheel, git_url, zip_without_links])
 def test_an_install_is_whole_and_runs_the_main_job(package, tmp_path):
     checkout = tmp_path / "checkout"
     for folder in ("src", *LAYERS):
         shutil.copytree(ROOT / folder, checkout / folder, symlinks=True, ignore=LEFTOVERS)
-    for file in ("pyproject.toml", "README.md", "LICENSE"):
+    for file in ("pyproject.toml", "setup.py", "README.md", "LICENSE"):
         shutil.copy(ROOT / file, checkout)
     sources = {layer: files_in(checkout / layer) for layer in LAYERS}
 
@@ -70,6 +79,8 @@ def test_an_install_is_whole_and_runs_the_main_job(package, tmp_path):
     outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": ""}}
     imported = run(environment / "bin/python", "-c", "import burnish; print(burnish.__file__)", **outside)
     assert imported.startswith(str(packages))
+    if package is not wheel:
+        return  # It has the same files as the wheel.
     run(
         environment / "bin/burnish",
         "run",

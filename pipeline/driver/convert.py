@@ -152,4 +152,14 @@ def _replacing(parent: Made, written: Written, job: Job, **fields: object) -> Ma
 
 
 def _finished(made: Made, job: Job, stopwatch: Stopwatch) -> Made:
-    return Made(made.staged, made.report.model_copy(update={"seconds": stopwatch.seconds()}))
+    latency, warnings = None, made.report.warnings
+    if job.options.latency:
+        from burnish.pipeline.driver.latency import measure_latency
+
+        try:
+            with stopwatch.stage("latency"):
+                latency = measure_latency(job, made.staged.path)
+        except ConversionError as error:
+            warnings += (f"the latency could not be measured: {error}",)
+    measured = {"latency": latency, "warnings": warnings, "seconds": stopwatch.seconds()}
+    return Made(made.staged, made.report.model_copy(update=measured))

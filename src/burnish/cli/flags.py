@@ -13,6 +13,9 @@ from burnish.pipeline.options import Device, Options, Order, Target, Variant, fl
 
 Pinned = TypeVar("Pinned")
 
+WANTS_JSON = "burnish.json"
+"""A key of the command's context, by which errors know that they too must be printed as JSON."""
+
 
 def flag(names: str, help: str, **settings: Any) -> Any:
     """An option that its variable can set too: BURNISH_LOCAL_ROOT for `--local-root`."""
@@ -24,8 +27,15 @@ def _conversion(field: str, names: str, metavar: str | None = None) -> Any:
     return flag(names, Options.model_fields[field].description or "", metavar=metavar)
 
 
-JsonFlag = Annotated[bool, flag("--json", "Print one JSON object on standard output.")]
-DeviceFlag = Annotated[Device, flag("--device", "Where graphs are sorted.")]
+def _note_json(ctx: typer.Context, wanted: bool) -> bool:
+    ctx.meta[WANTS_JSON] = wanted
+    return wanted
+
+
+JsonFlag = Annotated[
+    bool, flag("--json", "Print one JSON object on standard output.", callback=_note_json, is_eager=True)
+]
+DeviceFlag = Annotated[Device, flag("--device", "Where graphs are sorted and variants are calibrated.")]
 OrderFlag = Annotated[Order, _conversion("order", "--order")]
 
 

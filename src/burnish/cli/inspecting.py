@@ -24,10 +24,11 @@ def inspect(
     as_json: JsonFlag = False,
 ) -> None:
     """Show what a model holds, or two models side by side."""
+    from burnish.cli.supervision import supervised
     from burnish.pipeline.driver.overview import overview
 
     paths = [model] if other is None else [model, other]
-    overviews = [overview(path) for path in paths]
+    overviews = supervised(lambda: [overview(path.expanduser()) for path in paths])
     if as_json:
         records = [each.model_dump(mode="json") for each in overviews]
         terminal.print_json(records[0] if other is None else {"model": records[0], "other": records[1]})

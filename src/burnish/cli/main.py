@@ -10,6 +10,7 @@ import typer
 from typer.core import TyperGroup
 
 from burnish.cli import converting, diffing, following, hosts, inspecting, submitting, terminal
+from burnish.cli.flags import WANTS_JSON
 from burnish.pipeline.errors import BurnishError, OptionError
 from burnish.pipeline.version import VERSION
 
@@ -21,16 +22,25 @@ class _Commands(TyperGroup):
     """Answers the failures that users can mend with a message. Typer itself turns Ctrl-C into 130."""
 
     def invoke(self, ctx: Any) -> Any:
+        # A usage error may come before the flag has been parsed.
+        ctx.meta[WANTS_JSON] = "--json" in ctx.args
         try:
             return super().invoke(ctx)
-        except BurnishError as error:
-            terminal.error(str(error))
-            raise typer.Exit(WRONG_USAGE if isinstance(error, OptionError) else FAILED) from error
         except BrokenPipeError:
             raise  # As in `burnish passes | head`: Typer ends quietly.
-        except OSError as error:
-            terminal.error(_describe(error))
-            raise typer.Exit(FAILED) from error
+        except (BurnishError, OSError) as error:
+            message = _describe(error) if isinstance(error, OSError) else str(error)
+            terminal.error(message)
+            _answer_in_json(ctx, message)
+            raise typer.Exit(WRONG_USAGE if isinstance(error, OptionError) else FAILED) from error
+        except typer.TyperException as error:
+            _answer_in_json(ctx, error.format_message())
+            raise
+
+
+def _answer_in_json(ctx: Any, message: str) -> None:
+    if ctx.meta[WANTS_JSON]:
+        terminal.print_json({"error": message})
 
 
 def _describe(error: OSError) -> str:
@@ -62,7 +72,7 @@ def burnish(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the release.")
     ] = False,
 ) -> None:
-    """Make ONNX models smaller, one at a time or in bulk, and check each result against its original."""
+    """Optimize and quantize ONNX models in bulk, and verify each result against its original."""
 
 
 # `--help` lists the commands in this order; the fleet's come first.
