@@ -15,7 +15,7 @@ import psutil
 from pydantic import TypeAdapter
 
 from benchmarks.charts import svg
-from benchmarks.findings import GIB, Findings, Target, table
+from benchmarks.findings import GIB, Findings, Target
 
 PARTS = (
     "models",
@@ -64,7 +64,7 @@ def findings_of(name: str, record: dict[str, Any]) -> Findings:
 
 
 def verdict(target: Target) -> str:
-    return "met" if target.met else "**missed**"
+    return "met" if target.met else "missed"
 
 
 @dataclass(frozen=True)
@@ -78,18 +78,11 @@ class Page:
 
     def write(self) -> None:
         """A part without saved figures keeps what stands between its markers."""
-        text, targets = self.path.read_text(encoding="utf-8"), []
+        text = self.path.read_text(encoding="utf-8")
         for name in PARTS:
             if (saved := self.results / f"{name}.json").exists():
                 record = json.loads(saved.read_text())
-                findings = findings_of(name, record)
-                text = self._replace(text, name, self._section(findings, record))
-                targets += [
-                    {"Part": f"`{name}`", "Target": target.claim, "Result": verdict(target)}
-                    for target in findings.targets
-                ]
-        if targets:
-            text = self._replace(text, "targets", table(targets, text_columns=3))
+                text = self._replace(text, name, self._section(findings_of(name, record), record))
         self.path.write_text(text, encoding="utf-8")
 
     def _section(self, findings: Findings, record: dict[str, Any]) -> str:

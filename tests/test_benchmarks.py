@@ -77,7 +77,6 @@ def test_a_part_rewrites_only_its_section_and_shows_its_losses(tmp_path):
 
     after = page.path.read_text()
     assert "| a<b | 100 | 60 | 50 | ~~10~~ | over 30 s | failed | **1.20x** |" in after
-    assert "| Slower than onnxsim on no model | **missed** |" in after
     assert after.partition("<!-- end models -->")[2] == before.partition("<!-- end models -->")[2]
     assert "0.500x" in ElementTree.parse(tmp_path / "charts" / "speed.svg").getroot().itertext()
     assert all(f"<!-- begin {name} -->" in after for name in PARTS)
