@@ -55,6 +55,15 @@ def test_flags_become_options(line, fields):
     assert parse(line) == Options(**fields)
 
 
+def test_only_what_was_typed_counts_as_set():
+    assert parse("--target standard", BURNISH_OPSET="17").model_fields_set == {"target", "opset"}
+
+
+def test_a_report_spells_its_options_as_flags_that_give_them_again():
+    line = "--verify-inputs 'a b.npz' --verify-inputs c.npz --input-shape x:1,3 --dim 'n + 1=2' --variant int8,q4"
+    assert " ".join(parse(line).as_flags()) == line
+
+
 def test_passes_are_named_one_by_one_or_with_commas():
     first, second = [each.name for each in available_passes() if not each.opt_in][:2]
     assert parse(f"--skip {first},{second}").skip == (first, second)
@@ -93,6 +102,11 @@ def test_variables_set_what_flags_do_not():
         ("--order random", "'keep', 'bfs', 'dfs'"),
         ("--no-verify --require-verified", "contradicts"),
         ("--no-verify --verify-inputs x.npz", "contradicts"),
+        ("--fp16 --variant int8", "ask for the variant fp16"),
+        ("--variant int4", "--variant int4"),
+        ("--max-error 0.1", "--max-error needs --variant"),
+        ("--calibration texts --variant fp16", "--calibration needs"),
+        ("--fp16-io", "--fp16-io needs"),
         ("--no-verfy", "--no-verify"),
     ],
 )

@@ -75,6 +75,8 @@ class Summary(Record):
     ended: datetime
     never_queued: int = 0
     """Sources that are missing from `jobs` because the submission stopped half way."""
+    pruned: tuple[str, ...] = ()
+    """The files that `--prune` removed, as paths under the destination."""
     totals: Totals
     jobs: tuple[Entry, ...]
     """In the order of their names."""

@@ -102,8 +102,6 @@ def _options_from_flags(
         raise OptionError(
             f"{flag_of(str(problem['loc'][0]))} {problem['input']}: {problem['msg']}"
         ) from error
-    if contradiction := options.contradiction(flag_of):
-        raise OptionError(contradiction)
     if options.skip or options.only or options.enable:
         from burnish.pipeline.passes.catalog import select_passes
 
@@ -116,15 +114,26 @@ def with_conversion_options(command: Callable[..., None]) -> Callable[..., None]
     conversion = inspect.signature(_options_from_flags).parameters
     own = inspect.signature(command, eval_str=True).parameters
     parameters = [own[name] for name in own if name != "options"] + list(conversion.values())
+    parameters.append(inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context))
 
     @functools.wraps(command)
-    def with_flags(**given: Any) -> None:
-        options = _options_from_flags(**{name: given.pop(name) for name in conversion})
+    def with_flags(context: typer.Context, **given: Any) -> None:
+        parsed = _options_from_flags(**{name: given.pop(name) for name in conversion})
+        # Only what the user gave counts as set, since that overrides a configuration file.
+        options = Options(**{name: getattr(parsed, name) for name in conversion if _was_given(context, name)})
+        # With such a file, each model's merged options are checked instead.
+        if given.get("config") is None and (contradiction := options.contradiction(flag_of)):
+            raise OptionError(contradiction)
         command(options=options, **given)
 
     with_flags.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     with_flags.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return with_flags
+
+
+def _was_given(context: typer.Context, name: str) -> bool:
+    source = context.get_parameter_source(name)
+    return source is not None and source.name != "DEFAULT"
 
 
 def _items(flag_name: str, values: Sequence[str] | None) -> tuple[str, ...]:
