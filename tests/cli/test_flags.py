@@ -60,7 +60,7 @@ def test_only_what_was_typed_counts_as_set():
 
 
 def test_a_report_spells_its_options_as_flags_that_give_them_again():
-    line = "--verify-inputs 'a b.npz' --verify-inputs c.npz --input-shape x:1,3 --dim 'n + 1=2' --variant int8,q4"
+    line = "--verify-inputs 'a b.npz' --verify-inputs c --input-shape x:1,3 --dim 'n +1=2' --variant int8,q4"
     assert " ".join(parse(line).as_flags()) == line
 
 

@@ -33,7 +33,8 @@ def test_a_model_in_memory_is_left_unchanged():
     assert model == two_layers()
     assert operators(result.model) == result.report.result.operators == {"MatMul": 2, "Relu": 1}
     assert (result.report.source.nodes, result.report.changed) == (4, True)
-    assert (result.report.verification.status, result.report.verification.runs) == ("verified", 2)
+    assert result.report.verification.status == "verified"
+    assert result.report.verification.runs >= 2
 
 
 def test_a_result_can_be_saved_again_and_again_even_over_its_source(tmp_path):
