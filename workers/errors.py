@@ -11,6 +11,10 @@ class QueueOutageError(QueueError):
     """Redis does not answer, and may again later."""
 
 
+class QueueFullError(QueueError):
+    """Redis has reached its memory limit."""
+
+
 class StoreError(BurnishError):
     """A source or a destination cannot be used."""
 

@@ -10,7 +10,14 @@ WITH_GPU = (GPU + URGENT, CPU + URGENT, GPU, CPU)
 WITHOUT_GPU = (CPU + URGENT, CPU)
 
 
-def route(kind: Kind, size: int, urgent: bool, gpu_min_bytes: int) -> str:
-    """A large conversion is mostly weights and hardly any sorting, so only sort jobs gain from a GPU."""
-    queue = GPU if kind == "sort" and size >= gpu_min_bytes else CPU
+def is_for_gpu(queue: str) -> bool:
+    return queue.startswith(GPU)
+
+
+def route(kind: Kind, size: int, urgent: bool, gpu_min_bytes: int, *, quantizes: bool = False) -> str:
+    """A large conversion is mostly weights and hardly any sorting, so it gains only if it quantizes.
+
+    CPU workers take the GPU queue while no GPU worker is alive.
+    """
+    queue = GPU if quantizes or (kind == "sort" and size >= gpu_min_bytes) else CPU
     return queue + URGENT if urgent else queue

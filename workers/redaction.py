@@ -5,12 +5,14 @@ import re
 from collections.abc import Callable
 
 SIGNATURE = re.compile(
-    r"([?&](?:sig|(?:x-amz-|x-goog-)?signature|x-amz-security-token|password)=)[^&\s]+", re.I
+    r"([?&](?:sig|(?:x-amz-|x-goog-)?signature|x-amz-security-token|(?:\w+_)?password)=)[^&\s]+", re.I
 )
 """What makes a URL's query a credential."""
 
 _HIDDEN = "***"
-_SECRET_VARIABLE = re.compile(r"(AWS|AZURE|GOOGLE|SERVICE_ACCOUNT)_.*(KEY|KEY_ID|SECRET|TOKEN)")
+_SECRET_VARIABLE = re.compile(
+    r"(AWS|AZURE|GOOGLE|SERVICE_ACCOUNT)_.*(KEY|KEY_ID|SECRET|TOKEN|CONNECTION_STRING)|HF_TOKEN"
+)
 _LOGIN = re.compile(r"(?<=://)[^/\s]*(?=@)")
 # Hiding a stand-in such as "test" would only garble the words around it.
 _SHORTEST_SECRET = 6

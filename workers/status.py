@@ -3,7 +3,9 @@
 from datetime import datetime
 from typing import Literal
 
-from burnish.workers.records import Kind, Record
+from pydantic import computed_field
+
+from burnish.workers.records import BATCHES_FOLDER, SUMMARY_FILE, Kind, Record
 
 
 class Status(Record):
@@ -29,6 +31,13 @@ class Status(Record):
     summary_error: str | None = None
     """Why the batch's summary could not be stored."""
 
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def summary(self) -> str | None:
+        """The path or URL of the batch's `summary.json`, once it is stored."""
+        is_stored = self.state == "ended" and self.summary_error is None
+        return f"{self.destination}/{BATCHES_FOLDER}/{self.batch}/{SUMMARY_FILE}" if is_stored else None
+
     @property
     def succeeded(self) -> bool:
         """Whether every source has its result, and the batch its summary."""
@@ -44,3 +53,7 @@ class WorkerStatus(Record):
     devices: tuple[str, ...]
     """One for each engine."""
     jobs: tuple[str, ...] = ()
+    ready: bool = True
+    """False while it cannot work, as with a wrong key for the store."""
+    problem: str | None = None
+    """The latest batch that it leaves to other workers, and why."""

@@ -63,3 +63,20 @@ def staffed(staffed_fleet, tmp_path):
     """Folders of the test's own, and a worker that is shared with the tests that do it no harm."""
     with closing(Fleet(tmp_path, staffed_fleet.redis)) as fleet:
         yield fleet
+
+
+@pytest.fixture(scope="session")
+def cloud_fleet(tmp_path_factory, redis_program, s3_server):
+    folder = tmp_path_factory.mktemp("cloud")
+    redis = Redis(redis_program, folder / "redis")
+    with closing(Fleet(folder, redis)) as fleet:
+        fleet.environment |= s3_server.environment
+        fleet.workers = [fleet.worker(lease=6, roots=[], ready=False) for _ in range(2)]
+        yield fleet
+    redis.kill()
+
+
+@pytest.fixture
+def cloud(cloud_fleet, s3):
+    """Two shared workers that can reach the store and no local folder."""
+    return cloud_fleet

@@ -175,10 +175,10 @@ class Prefix:
 
 def isolated_environment():
     """This process's variables without any that name a real fleet, store or proxy, or slow every start."""
-    foreign = ("BURNISH_", "AWS_", "AZURE_", "GOOGLE_", "CELERY_", "PYTHONDONTWRITEBYTECODE")
+    foreign = ("BURNISH_", "AWS_", "AZURE_", "GOOGLE_", "CELERY_", "HF_", "PYTHONDONTWRITEBYTECODE")
     kept = {
         name: value
         for name, value in os.environ.items()
-        if not name.startswith(foreign) and not name.lower().endswith("_proxy")
+        if name.startswith("HF_HUB_") or not (name.startswith(foreign) or name.lower().endswith("_proxy"))
     }
     return kept | {"ORT_DISABLE_TELEMETRY": "1", "CUDA_VISIBLE_DEVICES": ""}

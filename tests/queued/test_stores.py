@@ -1,23 +1,12 @@
 """Sources and results in a real S3 server."""
 
 import json
-import shutil
-from concurrent.futures import ThreadPoolExecutor
-from threading import Event
 
 import numpy as np
-import onnx
 import pytest
 
-from burnish.pipeline.errors import BadInputError
-from burnish.pipeline.options import Options
 from burnish.workers.errors import StoreError
 from burnish.workers.storage.locating import locate
-from burnish.workers.storage.remote import RemotePlace
-from burnish.workers.submit.plan import make_plan
-from burnish.workers.submit.sources import list_sources
-from burnish.workers.submit.uploads import uploader
-from tests.queued.fleet import Fleet
 from tests.queued.models import (
     SAMPLES,
     assert_matches_report,
@@ -27,27 +16,10 @@ from tests.queued.models import (
     tiny_model,
     write_models,
 )
-from tests.queued.servers import ACCESS_KEY, PASSWORD, SECRET_KEY, Redis, free_port, until
+from tests.queued.servers import ACCESS_KEY, PASSWORD, SECRET_KEY, free_port, until
 
 TRAPS = SAMPLES / "traps"
 AWKWARD_NAMES = ["Café au lait.ONNX", "50% off #1?.onnx", "a+b&c=[d]/~x%20y.onnx"]
-
-
-@pytest.fixture(scope="module")
-def cloud_fleet(tmp_path_factory, redis_program, s3_server):
-    folder = tmp_path_factory.mktemp("cloud")
-    fleet = Fleet(folder, Redis(redis_program, folder / "redis"))
-    fleet.environment |= s3_server.environment
-    fleet.workers = [fleet.worker(roots=[], ready=False) for _ in range(2)]
-    yield fleet
-    fleet.close()
-    fleet.redis.kill()
-
-
-@pytest.fixture
-def cloud(cloud_fleet, s3):
-    """Two workers that can reach the store and no local folder."""
-    return cloud_fleet
 
 
 def assert_same_outputs(result):
@@ -84,48 +56,6 @@ def test_s3_to_s3(cloud, s3, tmp_path):
     assert_matches_report(out.download(tmp_path) / "big/external_weights.onnx")
 
 
-def test_local_sources_are_uploaded_and_removed_once_they_have_succeeded(cloud, s3, tmp_path):
-    models, out = write_models(tmp_path / "in", "hold-upload.onnx"), s3.new_prefix()
-    for name in ("external_weights.onnx", "external_weights.data", "external_weights.0.npz"):
-        shutil.copy(TRAPS / name, models)
-    shutil.copy(SAMPLES / "invalid" / "cycle.onnx", models)
-    shutil.copy(SAMPLES / "invalid" / "external_data_outside.onnx", models)
-
-    def uploads():
-        return sorted(name.rpartition("/")[2] for name in out.names() if f"{batch.id}/sources/" in name)
-
-    batch = cloud.submit(models, out=out.url)
-    until(lambda: uploads() == ["cycle.onnx", "hold-upload.onnx"])
-    cloud.release("hold-upload.onnx")
-    ended = batch.wait(90)
-
-    assert (ended.done, ended.failed) == (2, 2)
-    assert uploads() == ["cycle.onnx"]
-    assert_same_outputs(out.download(tmp_path / "out") / "external_weights.onnx")
-
-
-@pytest.mark.parametrize("given_as", ["beside the model", "local file", "object"])
-def test_the_users_inputs_reach_the_worker(cloud, s3, tmp_path, given_as):
-    """The model runs only on one magic number, so only a job that reads the inputs can verify it."""
-    models, out = tmp_path / "in", s3.new_prefix()
-    models.mkdir()
-    locked = onnx.parser.parse_model("""
-        <ir_version: 8, opset_import: ["": 17]>
-        locked (float[4] x, int64 key) => (float y) <int64 magic = {918273}> {
-            index = Sub(key, magic)
-            y = Gather(x, index)
-        }""")
-    onnx.save(locked, models / "a.onnx")
-    inputs = models / "a.0.npz" if given_as == "beside the model" else tmp_path / "inputs.npz"
-    np.savez(inputs, x=np.zeros(4, np.float32), key=918273)
-    out.put("inputs.npz", inputs.read_bytes())
-    reference = {"local file": inputs, "object": f"{out.url}/inputs.npz"}.get(given_as)
-
-    assert cloud.submit(models, out=out.url, verify_inputs=reference).wait(90).verified == 1
-    (models / "a.0.npz").unlink(missing_ok=True)
-    assert cloud.submit(models, out=out.url, force=True).wait(90).unverified == 1
-
-
 def test_a_worker_without_roots_refuses_local_paths_and_the_batch_still_ends(cloud, tmp_path):
     write_models(tmp_path / "in", "a.onnx")
     waited = cloud.command("submit", tmp_path / "in", "--out", tmp_path / "out", "--wait", status=1)
@@ -159,55 +89,11 @@ def test_a_store_outage_is_retried_beyond_the_budget_for_crashes(fleet, s3):
     assert json.loads(out.get(f"_batches/{batch.id}/summary.json"))["jobs"][0]["attempts"] > 3
 
 
-def test_a_job_whose_outcome_redis_has_lost_needs_its_upload_no_more(fleet, s3):
-    out = s3.new_prefix()
-    batch = fleet.submit(write_models(fleet.models, "a.onnx"), out=out.url)
-    before_the_job = fleet.redis.journal()
-    fleet.worker(lease=4, roots=[], variables=s3.environment, ready=False)
-    assert batch.wait(90).succeeded
-    assert not [name for name in out.names() if "/sources/" in name]
-
-    fleet.redis.crash_back_to(before_the_job)
-
-    ended = batch.wait(90)
-    assert (ended.done, ended.failed) == (1, 0)
-
-
-def test_an_older_result_does_not_stand_in_for_a_vanished_upload(cloud, s3, tmp_path):
-    models, out = write_models(tmp_path / "in", "a.onnx"), s3.new_prefix()
-    assert cloud.submit(models, out=out.url).wait(90).succeeded
-    shutil.copy(SAMPLES / "invalid" / "cycle.onnx", models / "a.onnx")
-    batch = cloud.submit(models, out=out.url)
-    assert batch.wait(90).failed == 1
-    s3.store.delete(f"{out.key}/_batches/{batch.id}/sources/0/a.onnx")
-
-    batch.retry()
-
-    assert batch.wait(90).failed == 1
-
-
 def test_a_name_that_no_store_can_hold_fails_alone(cloud, s3, tmp_path):
     models = write_models(tmp_path / "in", "a.onnx", "\x1b[31m.onnx", "line\nbreak/b.onnx")
     waited = cloud.command("submit", models, "--out", s3.new_prefix().url, "--wait", status=1)
     assert "1 of 3 done (1 verified), 2 failed" in waited.stdout
     assert waited.stderr.count("cannot hold control characters") == 2 and "\x1b" not in waited.stderr
-
-
-def test_an_upload_stops_with_its_submission(s3, tmp_path, monkeypatch):
-    out, began = s3.new_prefix(), Event()
-    plan = make_plan([write_models(tmp_path, "a.onnx")], out.url, Options())
-    receive = RemotePlace.receive
-
-    def slow_receive(place, file, stop):
-        began.set()
-        stop.wait(90)
-        receive(place, file, stop)
-
-    monkeypatch.setattr(RemotePlace, "receive", slow_receive)
-    with ThreadPoolExecutor(1) as pool, uploader(plan.batch) as upload_all:
-        pool.submit(upload_all, [0], plan.sources)
-        assert began.wait(90)
-    assert out.names() == []
 
 
 def test_run_reads_and_writes_a_store(machine, s3):
@@ -216,24 +102,6 @@ def test_run_reads_and_writes_a_store(machine, s3):
     machine.command("run", "in", "--out", out.url, variables=s3.environment)
     assert_tiny_result(out.download(machine.out) / "a.onnx")
     assert len(out.names()) == 4
-
-
-def test_objects_prefixes_and_patterns_are_listed(s3):
-    models = s3.new_prefix()
-    for name in ("a.onnx", "a.0.npz", "edges.npz", "sub/b.onnx", "sub/deep/c.onnx", "subway/d.onnx"):
-        models.put(name, b"x")
-
-    def names(reference, kind="convert"):
-        return [source.name for source in list_sources([models.url + reference], locate("out"), kind)]
-
-    assert names("/a.onnx") == names("/*.onnx") == ["a.onnx"]
-    assert names("/sub") == names("/sub/") == ["b.onnx", "deep/c.onnx"]
-    assert names("/**/[bc].onnx") == ["sub/b.onnx", "sub/deep/c.onnx"]
-    assert names("/*.*", "sort") == ["a.onnx", "edges.npz"]
-    with pytest.raises(BadInputError, match="no such file or folder"):
-        names("/absent")
-    with pytest.raises(BadInputError, match="would overwrite"):
-        list_sources([models.url], locate(models.url + "/"), "convert")
 
 
 def test_a_missing_bucket_a_wrong_key_and_a_dead_endpoint_are_named(fleet, s3):

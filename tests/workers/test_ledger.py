@@ -10,10 +10,11 @@ from hypothesis import strategies as st
 
 from burnish.pipeline.options import Options
 from burnish.workers import queues
+from burnish.workers.errors import QueueFullError
 from burnish.workers.host.policy import MOST_OUTAGES
 from burnish.workers.ledger.batches import Batches
 from burnish.workers.ledger.connection import Connection
-from burnish.workers.ledger.leases import Leases, new_token
+from burnish.workers.ledger.leases import Claim, Leases, new_token
 from burnish.workers.records import BatchRecord, JobRecord, Outcome
 from burnish.workers.setbacks import Retry, Setbacks
 from burnish.workers.settings import load_settings
@@ -23,6 +24,8 @@ from tests.tools import require
 
 BATCH = BatchRecord(id="b", kind="convert", destination="/out", options=Options(), created=datetime.now(UTC))
 
+WORKER = WorkerStatus(name="w", version="0", devices=("cpu",))
+
 
 class Ledger:
     def __init__(self, redis):
@@ -30,25 +33,28 @@ class Ledger:
         connection = Connection(chosen)
         self.client = redis.client
         self.batches = Batches(connection, chosen)
-        self.leases = Leases(connection, WorkerStatus(name="w", version="0", devices=("cpu",)), 1000)
+        self.leases = Leases(connection, "w", 1000)
+        self.other = Leases(connection, "other", 1000)
 
-    def submit(self, count):
-        self.client.flushall()
+    def submit(self, count, batch="b"):
+        if batch == "b":
+            self.client.flushall()
         records = [
             JobRecord(name=f"{i}.onnx", source=f"/in/{i}.onnx").model_dump_json() for i in range(count)
         ]
         for _ in range(2):  # As when the answers are lost.
-            self.batches.open(BATCH, count)
-            self.batches.add("b", [(i, queues.CPU, record) for i, record in enumerate(records)])
-        self.batches.seal("b")
+            self.batches.open(BATCH.model_copy(update={"id": batch}), count)
+            self.batches.add(batch, [(i, queues.CPU, record) for i, record in enumerate(records)])
+        self.batches.seal(batch)
 
     def pop(self):
         message = next(filter(None, map(self.client.rpop, queues.WITH_GPU)), None)
         return message and json.loads(json.loads(message)["body"])[0][0]
 
-    def claim(self):
-        job_id = self.pop()
-        return job_id and self.leases.claim(job_id, new_token())
+    def claim(self, leases=None, skipped=()):
+        queue = self.pop()
+        claim = queue and (leases or self.leases).claim([queue, *queues.WITHOUT_GPU], new_token(), skipped)
+        return claim if isinstance(claim, Claim) else None
 
     def let_time_pass(self):
         for _ in range(2):
@@ -85,8 +91,7 @@ def test_every_job_gets_exactly_one_outcome(ledger, events):
     for event, pick in events:
         claim = claims[-1 - pick % len(claims)] if claims else None
         if event == "claim" and (claim := ledger.claim()):
-            assert ledger.leases.claim(claim.job_id, new_token()) is None
-            assert ledger.leases.claim(claim.job_id, claim.token) == claim
+            assert ledger.leases.claim([queues.CPU], claim.token) == claim
             claims.append(claim)
         elif event in ("done", "failed") and claim:
             finish(claim, event)
@@ -105,12 +110,9 @@ def test_every_job_gets_exactly_one_outcome(ledger, events):
         counts = (status.queued, status.running, status.done, status.failed, status.cancelled)
         assert min(counts) >= 0 and sum(counts) == status.total == 4
 
-    # A lost message shows only once the jobs that were put ahead of it are taken, so time passes after each.
     ledger.let_time_pass()
-    while job_id := ledger.pop():
-        if claim := ledger.leases.claim(job_id, new_token()):
-            finish(claim, "done")
-        ledger.let_time_pass()
+    while claim := ledger.claim():
+        finish(claim, "done")
 
     status, entries = ledger.batches.status("b"), ledger.batches.entries("b")
     assert status.state == "ended"
@@ -120,9 +122,11 @@ def test_every_job_gets_exactly_one_outcome(ledger, events):
     assert ended == {job: state for job, (_, state) in accepted.items()}
     assert not status.cancelled or "cancel" in dict(events)
     assert [key for key in ledger.client.keys("*:batch:*") if ledger.client.ttl(key) < 0] == []
-    assert not ledger.client.exists(
-        "burnish:leases", "burnish:due", *(f"{q}:places" for q in queues.WITH_GPU)
-    )
+    ledger.let_time_pass()
+    assert {key for key in ledger.client.scan_iter() if ":batch:" not in key} == {
+        "burnish:batches",
+        "burnish:published",
+    }
 
 
 def test_a_job_whose_hosts_keep_vanishing_fails_in_the_end(ledger):
@@ -133,22 +137,92 @@ def test_a_job_whose_hosts_keep_vanishing_fails_in_the_end(ledger):
     assert ledger.batches.entries("b")[0].cause == "gave up after 12 attempts: its worker w was lost"
 
 
-def test_a_backlog_is_not_mistaken_for_lost_messages(ledger):
-    ledger.submit(3)
+def test_the_length_of_a_queue_is_its_backlog(ledger):
+    ledger.submit(5)
+    ledger.submit(3, "c")
+    assert ledger.client.llen(queues.CPU) == 8
     ledger.pop()
     ledger.let_time_pass()
-    assert [ledger.pop() for _ in range(4)] == ["b/0", "b/1", "b/2", None]
+    assert ledger.client.llen(queues.CPU) == 8
+    ledger.leases.claim([queues.CPU], new_token())  # The ticket that seemed lost.
+    assert ledger.client.llen(queues.CPU) == 7
+    ledger.batches.cancel("b")
+    assert ledger.client.llen(queues.CPU) == 3
 
 
-def test_a_full_redis_still_lets_jobs_finish(ledger):
+def test_batches_take_turns_and_long_jobs_do_not_fill_every_engine(ledger):
+    ledger.submit(9)
+    ledger.submit(9, "c")
+    running = [ledger.claim() for _ in range(4)]
+    assert [claim.job_id for claim in running] == ["b/0", "c/0", "b/1", "c/1"]
+    short = running[1]
+    for expected in ("c/2", "c/3", "c/4"):
+        ledger.leases.finish(short, Outcome(state="done"))
+        short = ledger.claim()
+        assert short.job_id == expected
+
+
+def test_a_job_that_fails_on_one_host_is_left_to_the_other_and_then_ends(ledger):
+    ledger.submit(2)
+    for leases in (ledger.leases, ledger.other):
+        leases.beat(WORKER, {})
+    unable = {"failed_here": True, "otherwise": Outcome(state="failed", cause="denied")}
+    assert not ledger.leases.give_back(ledger.claim(), Retry(Setbacks()), **unable)
+    assert ledger.claim().job_id == "b/1"
+    assert ledger.claim() is None
+    assert ledger.other.give_back(ledger.claim(ledger.other), Retry(Setbacks()), **unable)
+    assert ledger.batches.entries("b")[0].cause == "denied"
+
+
+def test_a_worker_passes_over_a_batch_that_it_is_barred_from(ledger):
+    ledger.submit(2)
+    ledger.submit(1, "c")
+    assert ledger.leases.beat(WORKER, {}, barred_from=["b"]).cover == {"b": "uncovered"}
+    ledger.other.beat(WORKER, {})
+    assert ledger.leases.beat(WORKER, {}, barred_from=["b"]).cover == {"b": "covered"}
+    assert ledger.claim(skipped=["b"]).job_id == "c/0"
+    assert ledger.leases.claim([ledger.pop()], new_token(), ["b"]) == "for others"
+    assert ledger.client.llen(queues.CPU) == 2
+
+
+def test_retry_does_not_wait_for_the_summary_of_a_dead_worker(ledger):
     ledger.submit(1)
+    ledger.leases.finish(ledger.claim(), Outcome(state="failed", cause="why"))
+    summary = ledger.claim()
+    ledger.client.zadd("burnish:leases", {summary.job_id: 0})
+    ledger.batches.retry("b", {0: JobRecord(name="new.onnx", source="/in").model_dump_json()})
+    assert not ledger.leases.finish(summary, Outcome(state="done"))
+    assert "new.onnx" in ledger.claim().job
+
+
+@pytest.mark.parametrize("evicted", ["burnish:batch:b", "burnish:batch:b:progress", "burnish:cpu:waiting:b"])
+def test_an_evicted_key_of_one_batch_hurts_no_other(ledger, evicted):
+    ledger.submit(3)
+    ledger.claim()
+    ledger.submit(1, "c")
+    ledger.client.delete(evicted)
+    ledger.let_time_pass()
+    while claim := ledger.claim():
+        ledger.leases.finish(claim, Outcome(state="done"))
+    assert ledger.batches.status("c").succeeded
+
+
+def test_a_full_redis_takes_no_new_batch_but_lets_the_others_finish_or_be_cancelled(ledger):
+    ledger.submit(1)
+    ledger.submit(1, "c")
     ledger.client.config_set("maxmemory", 1)
     try:
-        ledger.leases.beat({}, takes_gpu_work=False)
-        for _ in ("the job", "the summary"):
-            claim = ledger.claim()
+        with pytest.raises(QueueFullError, match="raise its maxmemory"):
+            ledger.submit(1, "d")
+        ledger.batches.cancel("c")
+        ledger.batches.await_end("b", 0.01)
+        ledger.leases.beat(WORKER, {})
+        ledger.pop()
+        ledger.leases.reap(trust_leases=True, most_outages=MOST_OUTAGES)
+        while claim := ledger.claim():
             assert ledger.leases.renew(claim)
             assert ledger.leases.finish(claim, Outcome(state="done"))
     finally:
         ledger.client.config_set("maxmemory", 0)
     assert ledger.batches.status("b").succeeded
+    assert (ledger.batches.status("c").state, ledger.batches.status("c").cancelled) == ("ended", 1)

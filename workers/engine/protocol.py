@@ -37,15 +37,21 @@ class Summarize(Record):
     never_queued: int
 
 
+class Probe(Record):
+    """See that this host can write to the destination."""
+
+    probe: Literal[True] = True
+
+
 class Order(Record):
     batch: BatchRecord
-    task: Convert | RemoveUpload | Summarize
+    task: Convert | RemoveUpload | Summarize | Probe
     local_roots: tuple[str, ...]
 
 
 class Reply(Record):
-    verdict: Literal["done", "refused", "crashed", "outage", "interrupted"]
-    """`refused` would only be repeated by another attempt; `interrupted` is nobody's fault."""
+    verdict: Literal["done", "refused", "unable", "crashed", "outage", "interrupted"]
+    """Another attempt would repeat `refused` anywhere, and `unable` here. `interrupted` is nobody's fault."""
     cause: str | None = None
     skipped: bool = False
     figures: Figures | None = None

@@ -2,7 +2,9 @@
 
 import errno
 import os
+import shutil
 import sys
+import tempfile
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,11 +13,21 @@ from pathlib import Path
 
 from burnish.kernels import DeviceError
 from burnish.kernels.devices import cuda_faulted
-from burnish.pipeline.errors import BurnishError
+from burnish.pipeline.errors import BurnishError, OptionError, SourceChangedError
 from burnish.workers.engine import closing, converting
-from burnish.workers.engine.protocol import MAY_STORE, READY, Convert, Order, RemoveUpload, Reply, Summarize
+from burnish.workers.engine.protocol import (
+    MAY_STORE,
+    READY,
+    Convert,
+    Order,
+    Probe,
+    RemoveUpload,
+    Reply,
+    Summarize,
+)
 from burnish.workers.engine.site import Site
-from burnish.workers.errors import StoreOutageError
+from burnish.workers.errors import StoreError, StoreOutageError
+from burnish.workers.storage.probing import probe
 
 _PASSING = {errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EHOSTDOWN}
 """How a network file system says that its server is away."""
@@ -51,24 +63,43 @@ def _answer(order: Order, scratch: Path, await_permission: Callable[[], None]) -
                 closing.remove_upload(order.task.uploaded, site)
             case Summarize():
                 closing.summarize(order.task, site)
+            case Probe():
+                probe(site.stored(order.batch.folder))
         return Reply(verdict="done")
     except StoreOutageError as error:
         return Reply(verdict="outage", cause=_text(error))
+    except SourceChangedError as error:
+        return Reply(verdict="crashed", cause=_text(error))
     except (BurnishError, DeviceError) as error:
         # A cause is shown beside its job's name, and without the name equal causes can be grouped.
         name = order.task.job.name.rpartition("/")[2] if isinstance(order.task, Convert) else ""
-        return Reply(verdict="refused", cause=_text(error).removeprefix(f"{name}: "))
+        # An option may name a pass that only other hosts have installed.
+        is_local = isinstance(error, StoreError | OptionError | DeviceError)
+        return Reply(
+            verdict="unable" if is_local else "refused", cause=_text(error).removeprefix(f"{name}: ")
+        )
     except OSError as error:
-        path = error.filename2 or error.filename
+        path = error.filename2 or error.filename or _full_disk(error, order)
         cause = _text(f"{path}: {error.strerror}" if path else error)
         if error.errno in _PASSING:
             return Reply(verdict="outage", cause=cause)
-        return Reply(verdict="crashed" if error.errno in _EXHAUSTED else "refused", cause=cause)
+        if error.errno in _EXHAUSTED:
+            return Reply(verdict="crashed", cause=cause)
+        # A store shows every host the same objects, but a disk may be mounted on some only.
+        return Reply(verdict="refused" if "://" in str(path) else "unable", cause=cause)
     except Exception as error:
         traceback.print_exc()
         place = traceback.extract_tb(error.__traceback__)[-1]
         where = f"{Path(place.filename).name}, line {place.lineno}"
         return Reply(verdict="crashed", cause=_text(f"unexpected {type(error).__name__} in {where}: {error}"))
+
+
+def _full_disk(error: OSError, order: Order) -> str | None:
+    """A failed write names no file. A job writes to the temporary folder and a local destination."""
+    if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+        return None
+    folders = [tempfile.gettempdir(), order.batch.destination]
+    return min(filter(os.path.isdir, folders), key=lambda folder: shutil.disk_usage(folder).free)
 
 
 def _text(cause: object) -> str:

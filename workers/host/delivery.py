@@ -1,4 +1,4 @@
-"""Celery's part: take job ids from the queues, one for each idle engine, and hand them to a pool."""
+"""Celery's part: take tickets from the queues, one for each idle engine, and hand them to a pool."""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -14,7 +14,7 @@ from kombu.utils.scheduling import priority_cycle
 
 from burnish.workers import queues
 from burnish.workers.host.cores import stay_on_this_core
-from burnish.workers.ledger.connection import TIMEOUTS
+from burnish.workers.ledger.address import TIMEOUTS, Address
 
 TASK = "burnish.job"
 """The name in the messages that the ledger publishes."""
@@ -28,25 +28,25 @@ class Delivery:
 
     def __init__(
         self,
-        redis: dict[str, Any],
+        address: Address,
         name: str,
         concurrency: int,
-        handle: Callable[[str, bool], None],
+        handle: Callable[[str], None],
         takes_gpu_work: Callable[[int], bool],
     ) -> None:
-        """`handle` gets a job's id and whether it came from a GPU queue. `takes_gpu_work` is asked
+        """`handle` gets the name of the queue that a ticket came from. `takes_gpu_work` is asked
         before each message, and told how many from those queues are in hand already."""
 
         class Choice(priority_cycle):
             def consume(self, count: int) -> Sequence[str]:
-                in_hand = sum(_is_for_gpu(request) for request in tuple(state.reserved_requests))
+                in_hand = sum(queues.is_for_gpu(_queue_of(each)) for each in tuple(state.reserved_requests))
                 return queues.WITH_GPU if takes_gpu_work(in_hand) else queues.WITHOUT_GPU
 
         app = Celery("burnish", fixups=[])
-        app.conf.update(_configuration(redis, Choice))
+        app.conf.update(_configuration(address, Choice))
 
-        def job(task: Any, job_id: object) -> None:
-            handle(str(job_id), _is_for_gpu(task.request))
+        def job(task: Any, unused: object) -> None:
+            handle(_queue_of(task.request))
 
         app.task(job, name=TASK, bind=True, shared=False)
         setup_worker_optimizations(app, name)
@@ -80,25 +80,23 @@ class Delivery:
         self._worker.start()
 
 
-def _is_for_gpu(request: Any) -> bool:
-    return str(request.delivery_info["routing_key"]).startswith(queues.GPU)
+def _queue_of(request: Any) -> str:
+    named = request.delivery_info["routing_key"]
+    return str(named) if named in queues.WITH_GPU else queues.CPU
 
 
-def _configuration(redis: dict[str, Any], choice: type) -> dict[str, Any]:
-    url = _broker_url(redis)
-    tls = {name: value for name, value in redis.items() if name.startswith("ssl_")}
-    uses_tls = "SSL" in getattr(redis.get("connection_class"), "__name__", "")
+def _configuration(address: Address, choice: type) -> dict[str, Any]:
+    url = _broker_url(address)
+    sentinel = {"master_name": address.service, "sentinel_kwargs": address.sentinel_parameters}
     return {
         "broker_read_url": url,
         "broker_write_url": url,
-        # Left to itself, Kombu accepts any certificate.
-        "broker_use_ssl": {"ssl_cert_reqs": "required", "ssl_check_hostname": True, **tls}
-        if uses_tls
-        else None,
+        "broker_use_ssl": address.tls_parameters or None,
         "broker_connection_max_retries": None,
         "broker_channel_error_retry": True,
         "broker_transport_options": {
             **TIMEOUTS,
+            **(sentinel if address.sentinels else {}),
             "health_check_interval": 5,
             "queue_order_strategy": choice,
             "priority_steps": [0],
@@ -111,17 +109,19 @@ def _configuration(redis: dict[str, Any], choice: type) -> dict[str, Any]:
         "worker_enable_prefetch_count_reduction": False,
         "worker_enable_remote_control": False,
         "worker_detect_quorum_queues": False,
-        "task_queues": {name: {"routing_key": name} for name in queues.WITH_GPU},
+        # Declaring a queue writes `_kombu.binding.*`, which a full server or an ACL of `~burnish:*` refuses.
+        "task_queues": {name: {"routing_key": name, "no_declare": True} for name in queues.WITH_GPU},
         "task_default_queue": queues.CPU,
         "task_ignore_result": True,
         "accept_content": ["json"],
     }
 
 
-def _broker_url(redis: dict[str, Any]) -> str:
+def _broker_url(address: Address) -> str:
+    redis = address.parameters
     user, password = (quote(redis.get(part, ""), safe="") for part in ("username", "password"))
     login, database = f"{user}:{password}@" if user or password else "", redis.get("db", 0)
     if "path" in redis:
         return f"redis+socket://{login}{quote(redis['path'])}?virtual_host={database}"
-    host = redis.get("host", "localhost")
-    return f"redis://{login}{f'[{host}]' if ':' in host else host}:{redis.get('port', 6379)}/{database}"
+    scheme = "sentinel" if address.sentinels else "redis"
+    return ";".join(f"{scheme}://{login}{place}/{database}" for place in address.places)

@@ -1,26 +1,27 @@
 """Checks of what a fleet depends on, each with its remedy."""
 
-import secrets
+import re
 from collections.abc import Iterator
+from importlib import metadata
 from typing import Literal
-
-import redis
 
 from burnish.pipeline.errors import BurnishError
 from burnish.workers.engine import gpus
 from burnish.workers.errors import EngineError
+from burnish.workers.ledger import server_checks
 from burnish.workers.ledger.batches import Batches
 from burnish.workers.ledger.connection import Connection
-from burnish.workers.lifetime import scratch_folder
 from burnish.workers.records import Record
 from burnish.workers.redis_server import find_server
 from burnish.workers.settings import Settings
-from burnish.workers.storage.local import LocalPlace
 from burnish.workers.storage.locating import locate
+from burnish.workers.storage.probing import probe
+
+_RUNTIME_BUILD = re.compile(r"onnxruntime(-(gpu|directml|openvino|rocm|migraphx|qnn|cann|training))?")
 
 
 class Finding(Record):
-    subject: Literal["redis", "workers", "store", "gpu"]
+    subject: Literal["redis", "workers", "store", "runtime", "gpu"]
     level: Literal["ok", "note", "problem"]
     text: str
 
@@ -31,6 +32,7 @@ def examine(settings: Settings, destination: str | None) -> Iterator[Finding]:
     except BurnishError as error:
         yield Finding(subject="redis", level="problem", text=str(error))
     yield _store(destination)
+    yield _runtime()
     yield from _gpus()
 
 
@@ -45,25 +47,21 @@ def _fleet(settings: Settings) -> Iterator[Finding]:
     connection = Connection(settings)
     workers = Batches(connection, settings).workers()
     yield Finding(subject="redis", level="ok", text=f"{connection.address} answers and runs scripts")
-    # INFO, since hosted servers forbid CONFIG.
-    with connection.client() as client:
-        try:
-            info = client.info()
-        except redis.ResponseError:
-            info = {}
-    for name, wanted, good, danger in (
-        ("aof_enabled", 1, "appendonly yes", "a restart loses jobs"),
-        ("maxmemory_policy", "noeviction", "maxmemory-policy noeviction", "a full server may drop jobs"),
-    ):
-        if name not in info:
-            yield Finding(subject="redis", level="note", text=f"the server does not tell if it has {good}")
-        elif info[name] == wanted:
-            yield Finding(subject="redis", level="ok", text=good)
-        else:
-            yield Finding(subject="redis", level="problem", text=f"{danger}: set `{good}` in redis.conf")
-    if workers:
-        yield Finding(subject="workers", level="ok", text=f"{len(workers)} alive")
-    else:
+    info = connection.info()
+    problems = list(server_checks.problems(info))
+    yield from (Finding(subject="redis", level="problem", text=problem) for problem in problems)
+    if not {"aof_enabled", "maxmemory_policy"} <= info.keys():
+        text = "the server does not tell if it has `appendonly yes` and `maxmemory-policy noeviction`"
+        yield Finding(subject="redis", level="note", text=text)
+    elif not problems:
+        yield Finding(subject="redis", level="ok", text="keeps its jobs on disk, evicts none and has room")
+    for worker in workers:
+        if worker.problem:
+            text = f"{worker.name} cannot work on {worker.problem}"
+            yield Finding(subject="workers", level="note" if worker.ready else "problem", text=text)
+    if ready := sum(worker.ready for worker in workers):
+        yield Finding(subject="workers", level="ok", text=f"{ready} alive and ready")
+    elif not workers:
         yield Finding(subject="workers", level="note", text="none is alive; start one with `burnish worker`")
 
 
@@ -71,19 +69,30 @@ def _store(destination: str | None) -> Finding:
     if destination is None:
         return Finding(subject="store", level="note", text="not checked; name one with --out DEST")
     try:
-        folder = locate(destination)
-        folder.check_as_destination()
-        while isinstance(folder, LocalPlace) and not folder.path.exists():
-            folder = folder.parent
-        probe = folder / f"burnish-doctor-{secrets.token_hex(4)}"
-        with scratch_folder() as scratch:
-            (scratch / "probe").write_bytes(b"probe")
-            probe.receive(scratch / "probe")
-        probe.read()
-        probe.remove()
+        folder = probe(locate(destination))
     except (BurnishError, OSError) as error:
         return Finding(subject="store", level="problem", text=str(error))
     return Finding(subject="store", level="ok", text=f"{folder} can be written, read and cleaned")
+
+
+def _runtime() -> Finding:
+    """onnxruntime's builds have different names on PyPI, but install the same files."""
+    builds = {
+        name: found.version
+        for found in metadata.distributions()
+        if _RUNTIME_BUILD.fullmatch(name := str(found.name).lower().replace("_", "-"))
+    }
+    listed = " and ".join(f"{name} {version}" for name, version in sorted(builds.items()))
+    if len(builds) == 1:
+        return Finding(subject="runtime", level="ok", text=listed)
+    install = f"pip install {max(builds, default='onnxruntime')}"
+    swap = f"pip uninstall -y {' '.join(sorted(builds))} && {install}"
+    text = (
+        f"{listed} overwrite each other's files; run `{swap}`"
+        if builds
+        else f"it is missing; run `{install}`"
+    )
+    return Finding(subject="runtime", level="problem", text=text)
 
 
 def _gpus() -> Iterator[Finding]:

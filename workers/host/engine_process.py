@@ -20,6 +20,7 @@ from burnish.workers.errors import EngineError
 from burnish.workers.host.cores import allow_all_cores
 from burnish.workers.redaction import redact
 from burnish.workers.storage.local import LocalPlace
+from burnish.workers.usage import private_memory
 
 _MILLISECONDS_BETWEEN_LOOKS = 100
 _SECONDS_TO_START = 300
@@ -108,20 +109,12 @@ class Engine:
                 raise self._death()  # A process that it started holds the pipe open.
             if time.monotonic() > deadline:
                 raise self._failure(f"the job passed its time limit of {limits.seconds:g} s")
-            if limits.memory and self._memory() > limits.memory:
+            if limits.memory and private_memory(self._process.pid) > limits.memory:
                 raise self._failure(f"the job passed its memory limit of {limits.memory / 2**20:,.0f} MiB")
         try:
             return self._pipe.recv_bytes()
         except (EOFError, OSError):
             raise self._death() from None
-
-    def _memory(self) -> int:
-        import psutil
-
-        with suppress(psutil.Error):
-            usage = psutil.Process(self._process.pid).memory_info()
-            return int(usage.rss - getattr(usage, "shared", 0))
-        return 0
 
     def _death(self) -> EngineError:
         # The pipe closes a moment before the interpreter has ended.

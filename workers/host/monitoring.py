@@ -18,12 +18,15 @@ from burnish.workers.setbacks import Retry
 
 _BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10, 60, 300, 1800)
 _SECONDS_UNTIL_STUCK = 60
+_RETRIES = {"interrupted": "interrupted", "unable": "handed_back"}
 
 
 class Metrics:
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
         self._backlog = Gauge("burnish_backlog", "Jobs waiting in the fleet.", ["queue"], registry=registry)
+        self.ready = Gauge("burnish_worker_ready", "1 while this worker can work.", registry=registry)
+        self.barred = Gauge("burnish_worker_barred_batches", "Batches left to others.", registry=registry)
         self._jobs = Counter("burnish_jobs", "Attempts by how they ended.", ["outcome"], registry=registry)
         self._sorts = Counter("burnish_sorts", "Jobs by where they sorted.", ["device"], registry=registry)
         self._stages = Histogram(
@@ -33,12 +36,12 @@ class Metrics:
             buckets=_BUCKETS,
             registry=registry,
         )
-        for outcome in ("done", "skipped", "failed", "retried", "interrupted"):
+        for outcome in ("done", "skipped", "failed", "retried", "handed_back", "interrupted"):
             self._jobs.labels(outcome)
 
     def observe(self, reply: Reply, step: Outcome | Retry) -> None:
         if isinstance(step, Retry):
-            self._jobs.labels("interrupted" if reply.verdict == "interrupted" else "retried").inc()
+            self._jobs.labels(_RETRIES.get(reply.verdict, "retried")).inc()
             return
         self._jobs.labels("skipped" if step.skipped else step.state).inc()
         if step.figures and not step.skipped:
@@ -57,15 +60,17 @@ def serve_monitoring(metrics: Metrics, worker: Worker, host: str, port: int) -> 
         registry = metrics.registry
 
         def do_GET(self) -> None:  # noqa: N802
-            beat = worker.beat
+            beat, is_fit = worker.heartbeat.latest, worker.fitness.is_ready
             checks = {
-                "/healthz": time.monotonic() - worker.last_turn < _SECONDS_UNTIL_STUCK,
-                "/readyz": beat is not None,
+                "/healthz": time.monotonic() - worker.heartbeat.last_turn < _SECONDS_UNTIL_STUCK,
+                "/readyz": beat is not None and is_fit,
             }
             if self.path in checks:
                 self.send_response(HTTPStatus.OK if checks[self.path] else HTTPStatus.SERVICE_UNAVAILABLE)
                 self.end_headers()
                 return
+            metrics.ready.set(checks["/readyz"])
+            metrics.barred.set(len(worker.fitness.barred_from))
             if beat is not None:
                 metrics.show_backlog(beat.backlog)
             super().do_GET()

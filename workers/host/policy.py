@@ -1,5 +1,7 @@
 """Which failures earn another attempt, and how soon."""
 
+from dataclasses import replace
+
 from burnish.workers.engine.protocol import Reply
 from burnish.workers.records import Outcome
 from burnish.workers.setbacks import Retry, Setbacks
@@ -8,20 +10,22 @@ MOST_CRASHES = 3
 """Attempts for a job that kills its engine or passes a limit: the job is the likely culprit."""
 MOST_OUTAGES = 12
 """Attempts for a job whose host is lost or whose store is away: the job is likely innocent."""
+MOST_REFUSALS = 2
+"""Attempts for a job that hosts cannot read or store although they have done others of its batch."""
 
 
 def decide(reply: Reply, before: Setbacks, lease_seconds: float) -> Outcome | Retry:
     match reply.verdict:
         case "done":
             return Outcome(state="done", skipped=reply.skipped, figures=reply.figures)
-        case "refused":
+        case "refused" | "unable":
             return Outcome(state="failed", cause=reply.cause)
         case "interrupted":
             return Retry(before)
         case "crashed" if before.crashes + 1 < MOST_CRASHES:
-            return Retry(Setbacks(before.crashes + 1, before.outages))
+            return Retry(replace(before, crashes=before.crashes + 1))
         case "outage" if before.outages + 1 < MOST_OUTAGES:
             delay = lease_seconds * min(2**before.outages / 20, 3)
-            return Retry(Setbacks(before.crashes, before.outages + 1), delay)
+            return Retry(replace(before, outages=before.outages + 1), delay)
     attempts = MOST_CRASHES if reply.verdict == "crashed" else MOST_OUTAGES
     return Outcome(state="failed", cause=f"gave up after {attempts} attempts: {reply.cause}")

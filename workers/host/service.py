@@ -12,6 +12,7 @@ from burnish.workers.host.engine_pool import start_engines
 from burnish.workers.host.logs import LogFormat, start_logging
 from burnish.workers.host.monitoring import Metrics, serve_monitoring
 from burnish.workers.host.worker import Worker
+from burnish.workers.ledger import server_checks
 from burnish.workers.ledger.connection import Connection, patiently
 from burnish.workers.settings import Settings
 
@@ -34,6 +35,8 @@ def serve(
     signals: list[int] = []
     with start_engines(concurrency, device) as pool:
         patiently(connection.ping, _SECONDS_FOR_REDIS_TO_START)
+        for problem in server_checks.problems(connection.info()):
+            log.warning("%s", problem)
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda received, frame: signals.append(received))
         metrics = Metrics()

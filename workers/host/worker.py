@@ -1,26 +1,27 @@
-"""A member of the fleet: claims the jobs that Celery delivers, and sees each through an engine."""
+"""A member of the fleet: claims a job for each ticket that Celery delivers, and sees it through an engine."""
 
 import logging
-import math
 import os
 import socket
-import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import lru_cache
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
 from threading import Event, Thread
 from typing import TypeVar
 
 from pydantic import ValidationError
 
 from burnish.pipeline.version import VERSION
-from burnish.workers.engine.protocol import Convert, Order, RemoveUpload, Reply, Summarize
+from burnish.workers import queues
+from burnish.workers.engine.protocol import Convert, Order, Probe, RemoveUpload, Reply, Summarize
 from burnish.workers.errors import QueueError, QueueOutageError
 from burnish.workers.host.delivery import Delivery
 from burnish.workers.host.engine_pool import EnginePool
 from burnish.workers.host.engine_process import Engine, Limits
-from burnish.workers.host.policy import MOST_OUTAGES, decide
+from burnish.workers.host.fitness import Fitness
+from burnish.workers.host.heartbeat import Heartbeat
+from burnish.workers.host.policy import MOST_REFUSALS, decide
 from burnish.workers.ledger.batches import Batches
 from burnish.workers.ledger.connection import Connection, patiently
 from burnish.workers.ledger.leases import Beat, Claim, Leases, new_token
@@ -32,6 +33,8 @@ from burnish.workers.status import WorkerStatus
 log = logging.getLogger(__name__)
 
 Answer = TypeVar("Answer")
+
+_MAY_BE_THE_HOSTS_FAULT = ("unable", "outage", "crashed")
 
 _batch_record = lru_cache(maxsize=64)(BatchRecord.model_validate_json)
 
@@ -50,34 +53,33 @@ class Worker:
         pool: EnginePool,
         local_roots: Sequence[str],
         observe: Callable[[Reply, Outcome | Retry], None] = lambda reply, step: None,
+        *,
+        alone: bool = False,
     ) -> None:
+        """`alone`: no other worker will ever join, so none is waited for and causes name none."""
         self.name = f"{socket.gethostname()}-{os.getpid()}-{new_token()[:4]}"
-        self.beat: Beat | None = None
-        """The ledger's latest answer; None while Redis is away."""
-        self.last_turn = time.monotonic()
-        """When the watch last came round."""
+        self.fitness = Fitness(settings.lease_seconds)
         self._settings = settings
         self._pool = pool
         self._local_roots = tuple(map(os.path.realpath, local_roots))
         self._observe = observe
+        self._alone = alone
         self._limits = Limits(settings.time_limit, settings.memory_limit)
         self._attempts: dict[str, _Attempt] = {}
-        self._draining, self._aborting, self._leaving = Event(), Event(), Event()
+        self._draining, self._aborting = Event(), Event()
 
         connection = Connection(settings)
-        devices = tuple(str(engine.gpu or "cpu") for engine in pool.engines)
-        described = WorkerStatus(name=self.name, version=VERSION, devices=devices)
-        self._leases = Leases(connection, described, settings.lease_seconds)
+        self._leases = Leases(connection, self.name, settings.lease_seconds)
         self._batches = Batches(connection, settings)
         self._delivery = Delivery(
-            connection.parameters, self.name, len(pool.engines), self._handle, self._takes_gpu_work
+            connection.address, self.name, len(pool.engines), self._handle, self._takes_gpu_work
         )
-        self._watch = Thread(target=self._keep_watch, name="watch", daemon=True)
+        self.heartbeat = Heartbeat(settings, self._leases, self._send_beat)
 
     def start(self) -> None:
-        self._send_beat()
-        self._watch.start()
+        self.heartbeat.start()
         self._delivery.start()
+        Thread(target=self._keep_probing, name="probing", daemon=True).start()
 
     def drain(self) -> None:
         """Take no more jobs, and end when the running ones have."""
@@ -95,23 +97,28 @@ class Worker:
         return self._delivery.has_ended(wait)
 
     def leave(self) -> None:
-        self._leaving.set()
-        self._watch.join()
+        self.heartbeat.stop()
         with suppress(QueueError):
             self._leases.leave()
 
     # One job, on a thread of Celery's pool.
 
-    def _handle(self, job_id: str, wants_gpu: bool) -> None:
-        token = new_token()
+    def _handle(self, queue: str) -> None:
+        token, wants_gpu = new_token(), queues.is_for_gpu(queue)
+        # Urgent jobs that are left to other workers must not keep this one from the ordinary jobs.
+        choices = list(dict.fromkeys([queue, *queues.WITHOUT_GPU]))
         try:
             with self._pool.engine(wants_gpu) as engine:
-                claim = self._insist(lambda: self._leases.claim(job_id, token))
-                if claim is not None:
+                claim = self._insist(lambda: self._leases.claim(choices, token, self.fitness.skipped))
+                if isinstance(claim, Claim):
                     self._attempts[token] = _Attempt(claim, wants_gpu)
                     self._see_through(self._attempts[token], engine)
+            if claim == "for others":
+                self._draining.wait(self._settings.beat_seconds / 2)
         except QueueError as error:
-            log.error("%s; the job is left to its lease", error, extra={"job": job_id})
+            held = self._attempts.get(token)
+            log.error("%s; the job is left to its lease", error, extra={"job": held and held.claim.job_id})
+            self._draining.wait(self._settings.beat_seconds)
         finally:
             self._attempts.pop(token, None)
 
@@ -123,7 +130,8 @@ class Worker:
             problem = error.errors()[0]
             where = ".".join(map(str, problem["loc"]))
             cause = f"burnish {VERSION} cannot read the job's record: {where}: {problem['msg']}"
-            self._conclude(claim, Reply(verdict="refused", cause=cause), None)
+            # A later release may be able to.
+            self._conclude(claim, Reply(verdict="unable", cause=cause), None, engine)
             return
 
         def still_held() -> bool:
@@ -133,7 +141,7 @@ class Worker:
             attempt.stop.set()
         reply = engine.run(order, self._limits, attempt.stop, still_held)
         job = order.task.job if isinstance(order.task, Convert) else None
-        succeeded = self._conclude(claim, reply, job) and reply.verdict == "done"
+        succeeded = self._conclude(claim, reply, job, engine) and reply.verdict == "done"
         # Only now: until the outcome is recorded, another attempt may need the source.
         if succeeded and isinstance(order.task, Convert) and order.task.job.uploaded:
             removal = order.model_copy(update={"task": RemoveUpload(uploaded=order.task.index)})
@@ -155,25 +163,71 @@ class Worker:
             )
         return Order(batch=batch, task=task, local_roots=self._local_roots)
 
-    def _conclude(self, claim: Claim, reply: Reply, job: JobRecord | None) -> bool:
+    def _conclude(self, claim: Claim, reply: Reply, job: JobRecord | None, engine: Engine) -> bool:
         """Whether the job has now ended with this reply."""
-        step = decide(reply, claim.setbacks, self._settings.lease_seconds)
-        cause = step.cause if isinstance(step, Outcome) else reply.cause
-        about = {"job": claim.job_id, "result": job and job.name, "cause": cause}
+        if reply.verdict == "done":
+            self.fitness.note_success(claim.batch_id)
+        elif reply.verdict in _MAY_BE_THE_HOSTS_FAULT and not self._alone:
+            self._doubt_this_host(claim, reply, engine)
+            first_line, *rest = str(reply.cause).partition("\n")
+            cause = "".join([first_line, f" (on worker {self.name})", *rest])
+            reply = reply.model_copy(update={"cause": cause})
+        step = self._record(claim, reply)
+        cause_told = step.cause if isinstance(step, Outcome) else reply.cause
+        about = {"job": claim.job_id, "result": job and job.name, "cause": cause_told}
         if reply.cuda_faulted:
             log.warning("the engine was restarted after a CUDA fault", extra=about)
-        if isinstance(step, Retry):
-            self._insist(lambda: self._leases.give_back(claim, step))
-            log.warning("attempt ended: %s", reply.verdict, extra=about)
-        elif self._insist(lambda: self._leases.finish(claim, step)):
-            outcome = "skipped" if step.skipped else step.state
-            log.log(logging.WARNING if step.cause else logging.INFO, "job %s", outcome, extra=about)
-        else:
+        if step is None:
             log.warning("attempt ended: the job has passed to another worker", extra=about)
             return False
+        if isinstance(step, Retry):
+            log.warning("attempt ended: %s", reply.verdict, extra=about)
+        else:
+            outcome = "skipped" if step.skipped else step.state
+            log.log(logging.WARNING if step.cause else logging.INFO, "job %s", outcome, extra=about)
         if claim.job is not None:
             self._observe(reply, step)
         return isinstance(step, Outcome)
+
+    def _record(self, claim: Claim, reply: Reply) -> Outcome | Retry | None:
+        """Tell the ledger how the attempt has ended. None if the job is no longer this worker's."""
+        step = decide(reply, claim.setbacks, self._settings.lease_seconds)
+        give_back = partial(self._leases.give_back, failed_here=reply.verdict in _MAY_BE_THE_HOSTS_FAULT)
+        if isinstance(step, Retry):
+            self._insist(partial(give_back, claim, step))
+            return step
+        if reply.verdict == "unable":
+            is_barred = claim.batch_id in self.fitness.skipped
+            refusals = claim.setbacks.refusals + (
+                not is_barred and self.fitness.has_succeeded_in(claim.batch_id)
+            )
+            if refusals < MOST_REFUSALS:
+                retry = Retry(replace(claim.setbacks, refusals=refusals))
+                ended = self._insist(partial(give_back, claim, retry, otherwise=None if is_barred else step))
+                return step if ended else retry
+        return step if self._insist(partial(self._leases.finish, claim, step)) else None
+
+    def _doubt_this_host(self, claim: Claim, reply: Reply, engine: Engine) -> None:
+        if self.fitness.note_failure(
+            claim.batch_id,
+            claim.job_id,
+            str(reply.cause),
+            partial(self._probe, claim.batch),
+            is_certain=lambda: reply.verdict != "crashed" and not self._probe(claim.batch, engine),
+        ):
+            self._insist(self.heartbeat.send)
+
+    def _probe(self, batch: str, engine: Engine | None = None) -> bool:
+        try:
+            order = Order(batch=_batch_record(batch), task=Probe(), local_roots=self._local_roots)
+        except ValidationError:
+            return False
+        with nullcontext(engine) if engine else self._pool.engine(wants_gpu=False) as borrowed:
+            return borrowed.run(order, self._limits, self._draining, lambda: True).verdict == "done"
+
+    def _keep_probing(self) -> None:
+        while not self._draining.wait(self._settings.beat_seconds):
+            self.fitness.probe_again()
 
     def _insist(self, call: Callable[[], Answer]) -> Answer:
         """Wait for Redis as long as it takes, since the work is done, unless told to stop at once."""
@@ -188,35 +242,26 @@ class Worker:
         if self._pool.has_gpu:
             on_their_way = in_hand - sum(attempt.on_gpu for attempt in tuple(self._attempts.values()))
             return self._pool.idle_gpus > on_their_way
-        beat = self.beat
+        beat = self.heartbeat.latest
         return beat is not None and beat.gpu_workers == 0
 
-    # The watch, on a thread of its own.
-
-    def _keep_watch(self) -> None:
-        lease = self._settings.lease_seconds
-        connected_since, last_answer = 0.0, -math.inf
-        while not self._leaving.wait(self._settings.beat_seconds):
-            self.last_turn = time.monotonic()
-            try:
-                self._send_beat()
-                now = time.monotonic()
-                if now - last_answer > lease / 2:
-                    connected_since = now
-                last_answer = now
-                # Just after an outage every lease looks expired, until its holder has had time to renew.
-                for job_id in self._leases.reap(
-                    trust_leases=now - connected_since >= lease / 5, most_outages=MOST_OUTAGES
-                ):
-                    log.warning("job recovered from a lost worker", extra={"job": job_id})
-            except QueueError as error:
-                if self.beat is not None:
-                    log.warning("%s", error)
-                self.beat = None
-
-    def _send_beat(self) -> None:
-        attempts = dict(self._attempts)
-        held = {token: attempt.claim.job_id for token, attempt in attempts.items()}
-        self.beat = self._leases.beat(held, self._pool.has_gpu and not self._draining.is_set())
-        for token in self.beat.lost:
+    def _send_beat(self) -> Beat:
+        attempts, fitness, takes_jobs = dict(self._attempts), self.fitness, not self._draining.is_set()
+        devices = tuple(str(engine.gpu or "cpu") for engine in self._pool.engines)
+        beat = self._leases.beat(
+            WorkerStatus(
+                name=self.name,
+                version=VERSION,
+                devices=devices,
+                ready=fitness.is_ready,
+                problem=fitness.problem,
+            ),
+            {token: attempt.claim.job_id for token, attempt in attempts.items()},
+            takes_jobs=takes_jobs,
+            takes_gpu_work=takes_jobs and self._pool.has_gpu and not fitness.barred_from,
+            barred_from=fitness.barred_from,
+        )
+        for token in beat.lost:
             attempts[token].stop.set()
+        fitness.note_cover(beat.cover)
+        return beat

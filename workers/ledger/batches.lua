@@ -14,6 +14,7 @@ function operations.open(call)
 end
 
 function operations.still_submitting(call)
+  even_when_full()
   redis.call('ZADD', SUBMITTING, 'XX', now + call.lease, call.batch)
 end
 
@@ -77,6 +78,8 @@ end
 function operations.cancel(call)
   local state = field(call.batch, 'state')
   if state == 'submitting' or state == 'running' then
+    even_when_full()
+    withdraw(call.batch)
     count(call.batch, 'round', 1)
     count(call.batch, 'cancelled', field(call.batch, 'queued'))
     redis.call('HSET', key(call.batch), 'queued', 0)
@@ -85,18 +88,26 @@ function operations.cancel(call)
   end
 end
 
--- False while the summary is being written, since its job removes temporary files.
+-- False while a live worker is writing the summary, since that job removes temporary files.
 function operations.retry(call)
   local batch = call.batch
   local summary = load_job(batch .. '/' .. SUMMARY)
-  if summary and summary.state == 'running' then return false end
+  if summary and summary.state == 'running' then
+    local id = batch .. '/' .. SUMMARY
+    if tonumber(redis.call('ZSCORE', LEASES, id) or 0) > now then return false end
+    release(id, summary)
+    summary.state, summary.token = 'queued', nil
+    publish_again(id, summary)
+  end
 
   local retried = 0
-  for _, index in ipairs(call.indexes) do
+  for _, given in ipairs(call.jobs) do
+    local index, record = unpack(given)
     if redis.call('SREM', key(batch, 'failed'), index) == 1 then
       local id = batch .. '/' .. index
       local job = new_job(batch, load_job(id).queue)
       redis.call('HDEL', key(batch, 'outcomes'), index)
+      if record then redis.call('HSET', key(batch, 'jobs'), index, record) end
       save_job(id, job)
       publish(id, job.queue)
       retried = retried + 1

@@ -1,16 +1,20 @@
 """The ledger as producers and onlookers see it."""
 
 import json
+import logging
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from burnish.workers.errors import QueueError
+from burnish.workers.errors import QueueError, QueueFullError
 from burnish.workers.figures import Entry
 from burnish.workers.ledger.connection import Connection
+from burnish.workers.ledger.server_checks import memory_problems
 from burnish.workers.records import BatchRecord, Outcome
 from burnish.workers.settings import Settings
 from burnish.workers.status import Status, WorkerStatus
+
+log = logging.getLogger(__name__)
 
 CHUNK = 500
 """Jobs in one call: enough to hide the round trip, and few enough not to hold up the workers."""
@@ -23,6 +27,8 @@ class Batches:
         self._settings = settings
 
     def open(self, batch: BatchRecord, expected: int) -> None:
+        for problem in memory_problems(self._connection.info()):
+            log.warning("%s", problem)
         self._call(
             "open",
             batch=batch.id,
@@ -45,15 +51,10 @@ class Batches:
 
     def seal(self, batch_id: str) -> None:
         self._call("seal", batch=batch_id)
+        self._connection.await_replica()
 
     def status(self, batch_id: str) -> Status:
-        fields = self._call("status", batch=batch_id)
-        if not fields:
-            raise QueueError(
-                f"Redis at {self._connection.address} has no batch {batch_id}; it may have expired "
-                "(`burnish status` lists the recent ones)"
-            )
-        return _status(fields)
+        return _status(self._fields(batch_id))
 
     def recent(self, limit: int = 20) -> list[Status]:
         return [_status(fields) for fields in self._call("recent", limit=limit)]
@@ -61,18 +62,31 @@ class Batches:
     def await_end(self, batch_id: str, seconds: float) -> None:
         """Return when the batch has ended, or after `seconds`."""
         ended = _key(batch_id, "ended")
-        with self._connection.client() as client:
-            client.brpoplpush(ended, ended, seconds)
+        try:
+            with self._connection.client() as client:
+                client.brpoplpush(ended, ended, seconds)
+        except QueueFullError:
+            time.sleep(seconds)  # To Redis, that command is a write.
 
     def cancel(self, batch_id: str) -> None:
         self._call("cancel", batch=batch_id)
 
-    def retry(self, batch_id: str) -> None:
+    def record(self, batch_id: str) -> BatchRecord:
+        return BatchRecord.model_validate_json(self._fields(batch_id)["record"])
+
+    def failed_jobs(self, batch_id: str) -> dict[int, str]:
+        """Their records as they are stored, by index."""
+        failed = self._failed(batch_id)
         with self._connection.client() as client:
-            failed = sorted(client.smembers(_key(batch_id, "failed")), key=int)
+            records = client.hmget(_key(batch_id, "jobs"), failed) if failed else []
+        return dict(zip(failed, records, strict=True))
+
+    def retry(self, batch_id: str, records: Mapping[int, str] | None = None) -> None:
+        """Queue the failed jobs again, each with its new record if `records` has one."""
+        failed = [(str(index), (records or {}).get(index, False)) for index in self._failed(batch_id)]
         # One call even without failed jobs: the summary may be what failed.
         for start in range(0, len(failed) or 1, CHUNK):
-            while not self._call("retry", batch=batch_id, indexes=failed[start : start + CHUNK]):
+            while not self._call("retry", batch=batch_id, jobs=failed[start : start + CHUNK]):
                 time.sleep(self._settings.beat_seconds / 10)
 
     def entries(self, batch_id: str) -> dict[int, Entry]:
@@ -104,6 +118,19 @@ class Batches:
             jobs.setdefault(worker, []).append(job)
         described = sorted(map(json.loads, answer["workers"]), key=lambda worker: worker["name"])
         return [WorkerStatus(**worker | {"jobs": jobs.get(worker["name"], ())}) for worker in described]
+
+    def _fields(self, batch_id: str) -> dict[str, Any]:
+        fields: dict[str, Any] = self._call("status", batch=batch_id)
+        if not fields:
+            raise QueueError(
+                f"Redis at {self._connection.address} has no batch {batch_id}; it may have expired "
+                "(`burnish status` lists the recent ones)"
+            )
+        return fields
+
+    def _failed(self, batch_id: str) -> list[int]:
+        with self._connection.client() as client:
+            return sorted(map(int, client.smembers(_key(batch_id, "failed"))))
 
 
 def _key(batch_id: str, part: str) -> str:

@@ -7,13 +7,14 @@
 -- burnish:batch:ID:outcomes   hash  index -> outcome
 -- burnish:batch:ID:failed     set   indexes
 -- burnish:batch:ID:ended      list  not empty once the summary is stored; `wait` blocks on it
--- QUEUE                       list  Celery's messages; their places ascend from the end that is consumed
--- QUEUE:places                zset  queued job -> the place of its message
 
 local BATCHES = 'burnish:batches'       -- zset: batch -> when it was opened
 local SUBMITTING = 'burnish:submitting' -- zset: batch -> the end of its producer's lease
 local LEASES = 'burnish:leases'         -- zset: running job -> the end of its lease
-local DUE = 'burnish:due'               -- zset: queued job without a message -> when to publish one
+local DUE = 'burnish:due'               -- zset: paused job -> when to publish it
+local CLAIMS = 'burnish:claims'         -- hash: token -> running job
+local ALIVE = 'burnish:workers:alive'   -- zset: worker -> the end of its lease
+local BARS = 'burnish:workers:bars'     -- hash: worker that takes jobs -> the batches that it cannot work on
 local SUMMARY = 'summary'               -- the index of a batch's last job
 local CHUNK = 1000                      -- bounds the time for which one call keeps Redis busy
 
@@ -21,6 +22,12 @@ local operations = {}
 
 local clock = redis.call('TIME')
 local now = clock[1] + clock[2] / 1e6
+
+-- Redis lets a script go on past its memory limit once the script has written, and always allows a removal.
+-- Whatever works off or cancels the backlog begins with this.
+local function even_when_full()
+  redis.call('DEL', 'burnish:nothing')
+end
 
 local function key(batch, part)
   return 'burnish:batch:' .. batch .. (part and ':' .. part or '')
@@ -62,34 +69,13 @@ local function save_job(id, job)
 end
 
 -- Cancelling starts a new round, which ends all the jobs of earlier rounds without touching any.
+-- The jobs of a batch that Redis has evicted count as cancelled too.
 local function is_cancelled(id, job)
-  return job.round < tonumber(field((split(id)), 'round'))
+  return job.round < tonumber(field((split(id)), 'round') or job.round + 1)
 end
 
 local function is_queued(id, job)
   return job and job.state == 'queued' and not is_cancelled(id, job)
-end
-
--- Writes a message of Celery's protocol 2 in Kombu's envelope. That happens here, and not through
--- Celery's producer, so that a job is never recorded without being published, or the other way round.
-local function publish(id, queue, ahead)
-  local place = redis.call('INCR', 'burnish:published') * (ahead and -1 or 1)
-  local tag = string.format('%d %s', place, id)
-  redis.call('ZADD', queue .. ':places', place, id)
-  redis.call(ahead and 'RPUSH' or 'LPUSH', queue, cjson.encode({
-    body = cjson.encode({{id}, {}, cjson.null}),
-    ['content-type'] = 'application/json',
-    ['content-encoding'] = 'utf-8',
-    headers = {task = 'burnish.job', id = tag},
-    properties = {delivery_tag = tag, delivery_info = {exchange = '', routing_key = queue}},
-  }))
-end
-
--- Puts a job that has had its turn ahead of the whole backlog.
-local function publish_again(id, job)
-  job.queue = string.gsub(job.queue, ':urgent$', '') .. ':urgent'
-  save_job(id, job)
-  publish(id, job.queue, true)
 end
 
 local function new_job(batch, queue)
@@ -97,11 +83,7 @@ local function new_job(batch, queue)
   return {state = 'queued', queue = queue, round = round, attempts = 0, crashes = 0, outages = 0}
 end
 
--- Whatever may have ended a batch calls this.
-local function summarize_if_over(batch)
-  local state, queued, running = unpack(redis.call('HMGET', key(batch), 'state', 'queued', 'running'))
-  if state == 'running' and queued == '0' and running == '0' then
-    redis.call('HSET', key(batch), 'state', 'summarizing')
-    publish_again(batch .. '/' .. SUMMARY, new_job(batch, 'burnish:cpu'))
-  end
+local function release(id, job)
+  redis.call('ZREM', LEASES, id)
+  if job.token then redis.call('HDEL', CLAIMS, job.token) end
 end

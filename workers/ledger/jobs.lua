@@ -1,22 +1,4 @@
 -- What a worker does with one job: claim it, then finish it or give it back.
--- Each begins with a removal, after which Redis lets a script go on even when memory is full.
-
--- The place and the job of the message that a queue delivers next.
-local function next_message(queue)
-  local message = redis.call('LINDEX', queue, -1)
-  if not message then return '+inf' end
-  return string.match(string.gsub(message, '\\/', '/'), '"id": ?"(%-?%d+) ([^"]*)"')
-end
-
--- Spares workers the messages of a cancelled batch.
-local function drop_stale_messages(queue)
-  for _ = 1, CHUNK do
-    local _, id = next_message(queue)
-    if not id or is_queued(id, load_job(id)) then return end
-    redis.call('RPOP', queue)
-    redis.call('ZREM', queue .. ':places', id)
-  end
-end
 
 local function move(id, from, to)
   local batch, index = split(id)
@@ -30,27 +12,35 @@ local function is_held(job, token)
   return job and job.state == 'running' and job.token == token
 end
 
--- Nothing for a duplicate message.
-function operations.claim(call)
-  local id, job = call.job, load_job(call.job)
-  if not job then return nil end
-  if is_queued(id, job) then
-    redis.call('ZREM', job.queue .. ':places', id)
-    redis.call('ZREM', DUE, id)
-    job.state, job.token, job.worker, job.attempts = 'running', call.token, call.worker, job.attempts + 1
-    save_job(id, job)
-    move(id, 'queued', 'running')
-  elseif not is_held(job, call.token) then
-    drop_stale_messages(job.queue)
-    return nil
+local function start_next_job(call)
+  for _, queue in ipairs(call.queues) do
+    local id, job = take_job(queue, call.worker, call.skipped)
+    if not id and adopt_format_1(queue) then id, job = take_job(queue, call.worker, call.skipped) end
+    -- The worker's ticket is of the first queue. If that one has jobs for others, they get it back.
+    match_tickets(queue, id and 0 or 1)
+    if id then
+      job.state, job.token, job.worker, job.attempts = 'running', call.token, call.worker, job.attempts + 1
+      save_job(id, job)
+      redis.call('HSET', CLAIMS, call.token, id)
+      move(id, 'queued', 'running')
+      return id, job
+    end
   end
+end
+
+function operations.claim(call)
+  even_when_full()
+  local id = redis.call('HGET', CLAIMS, call.token)
+  local job = id and load_job(id)
+  if not job then id, job = start_next_job(call) end
+  if not job then return {waiting = waiting(call.queues[1]) > 0} end
   redis.call('ZADD', LEASES, now + call.lease, id)
   local batch, index = split(id)
   return {
+    id = id,
     batch = field(batch, 'record'),
     job = redis.call('HGET', key(batch, 'jobs'), index) or cjson.null,
-    crashes = job.crashes,
-    outages = job.outages,
+    setbacks = {crashes = job.crashes, outages = job.outages, refusals = job.refusals},
   }
 end
 
@@ -58,12 +48,12 @@ end
 local function renew(id, token, lease)
   local job = load_job(id)
   if not is_held(job, token) then return false end
-  redis.call('ZREM', LEASES, id)
   redis.call('ZADD', LEASES, now + lease, id)
   return not is_cancelled(id, job)
 end
 
 function operations.renew(call)
+  even_when_full()
   return renew(call.job, call.token, call.lease)
 end
 
@@ -77,8 +67,8 @@ end
 local function finish(id, job, encoded)
   local batch, index = split(id)
   local outcome = cjson.decode(encoded)
-  redis.call('ZREM', LEASES, id)
-  job.state = outcome.state
+  release(id, job)
+  job.state, job.failed_on = outcome.state, nil
   save_job(id, job)
   if index == SUMMARY then return end_batch(batch, outcome) end
 
@@ -98,7 +88,7 @@ function operations.finish(call)
 end
 
 local function give_back(id, job, delay)
-  redis.call('ZREM', LEASES, id)
+  release(id, job)
   job.token = nil
   if is_cancelled(id, job) then return finish(id, job, '{"format":1,"state":"cancelled"}') end
   job.state = 'queued'
@@ -111,10 +101,20 @@ local function give_back(id, job, delay)
   end
 end
 
+-- True if the job has ended instead, since no other worker is left to try it.
 function operations.give_back(call)
   local job = load_job(call.job)
   if is_held(job, call.token) then
-    job.crashes, job.outages = call.crashes, call.outages
-    give_back(call.job, job, call.delay)
+    for name, number in pairs(call.setbacks) do job[name] = number end
+    if call.failed_here then
+      job.failed_on = job.failed_on or {}
+      job.failed_on[job.worker] = true
+    end
+    if call.otherwise and not is_covered((split(call.job)), job.worker, job.failed_on or {}) then
+      finish(call.job, job, call.otherwise)
+    else
+      give_back(call.job, job, call.delay)
+    end
   end
+  return job and job.token == call.token
 end

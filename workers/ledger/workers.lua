@@ -1,11 +1,11 @@
 -- What every worker does on a timer: say that it is alive, and recover what others have dropped.
 
-local WORKERS = 'burnish:workers'         -- hash: name -> description
-local ALIVE = 'burnish:workers:alive'     -- zset: name -> the end of its lease
+local WORKERS = 'burnish:workers'  -- hash: name -> description
 local ALIVE_WITH_GPU = 'burnish:workers:gpu'
 
 local function forget(worker)
   redis.call('HDEL', WORKERS, worker)
+  redis.call('HDEL', BARS, worker)
   redis.call('ZREM', ALIVE, worker)
   redis.call('ZREM', ALIVE_WITH_GPU, worker)
 end
@@ -14,31 +14,41 @@ function operations.leave(call)
   forget(call.worker)
 end
 
+local function cover_of(batch, worker)
+  local state, done = unpack(redis.call('HMGET', key(batch), 'state', 'done'))
+  if not state or state == 'ended' then return 'ended' end
+  return is_covered(batch, worker, {}) and 'covered' or done and 'abandoned' or 'uncovered'
+end
+
 function operations.beat(call)
   forget(call.worker)
   redis.call('HSET', WORKERS, call.worker, call.description)
   redis.call('ZADD', ALIVE, now + call.lease, call.worker)
+  if call.takes_jobs then redis.call('HSET', BARS, call.worker, cjson.encode(call.bars)) end
   if call.takes_gpu_work then redis.call('ZADD', ALIVE_WITH_GPU, now + call.lease, call.worker) end
 
-  local lost, backlog = {}, {}
+  local lost, backlog, cover = {}, {}, {}
   for token, id in pairs(call.held) do
     if not renew(id, token, call.lease) then lost[#lost + 1] = token end
   end
-  for _, queue in ipairs(call.queues) do backlog[queue] = redis.call('LLEN', queue) end
-  return {lost = lost, backlog = backlog, gpu_workers = redis.call('ZCOUNT', ALIVE_WITH_GPU, now, '+inf')}
+  for _, queue in ipairs(QUEUES) do backlog[queue] = redis.call('LLEN', queue) end
+  for batch in pairs(call.bars) do cover[batch] = cover_of(batch, call.worker) end
+  local gpu_workers = redis.call('ZCOUNT', ALIVE_WITH_GPU, now, '+inf')
+  return {lost = lost, backlog = backlog, gpu_workers = gpu_workers, cover = cover}
 end
 
 local function recover_from_lost_hosts(call)
   local recovered = expired(LEASES)
   for _, id in ipairs(recovered) do
     local job = load_job(id)
-    if not job then
-      redis.call('ZREM', LEASES, id)
+    if not (job and field((split(id)), 'state')) then
+      release(id, job or {})
     elseif job.outages + 1 < call.most_outages then
       job.outages = job.outages + 1
       give_back(id, job, call.lease * math.min((2 ^ (job.outages - 1) - 1) / 20, 1 / 4))
     else
       local cause = string.format('gave up after %d attempts: its worker %s was lost', call.most_outages, job.worker)
+      release(id, job)
       job.token = nil
       finish(id, job, cjson.encode({format = 1, state = 'failed', cause = cause}))
     end
@@ -48,21 +58,14 @@ local function recover_from_lost_hosts(call)
   return recovered
 end
 
--- A queued job whose place comes before the next message's has lost its own to some worker. If that
--- worker is well, it claims the job in a moment; if not, the job falls due.
-local function watch_for_lost_messages(queue, grace)
-  drop_stale_messages(queue)
-  local place = next_message(queue)
-  if not place then return end
-  for _, id in ipairs(redis.call('ZRANGEBYSCORE', queue .. ':places', '-inf', '(' .. place, 'LIMIT', 0, CHUNK)) do
-    redis.call('ZREM', queue .. ':places', id)
-    redis.call('ZADD', DUE, now + grace, id)
-  end
-end
-
 function operations.reap(call)
+  even_when_full()
   local recovered = call.trust_leases and recover_from_lost_hosts(call) or {}
-  for _, queue in ipairs(call.queues) do watch_for_lost_messages(queue, call.lease / 4) end
+  for _, queue in ipairs(QUEUES) do
+    adopt_format_1(queue)
+    if redis.call('EXISTS', queue .. ':turns') == 0 then redis.call('HDEL', WAITING, queue) end
+    match_tickets(queue, CHUNK)
+  end
   for _, id in ipairs(expired(DUE)) do
     redis.call('ZREM', DUE, id)
     local job = load_job(id)

@@ -1,78 +1,41 @@
 """Places in S3, Google Cloud Storage and Azure, through obstore."""
 
 import errno
-import html
 import io
-import os
 import posixpath
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import random
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
-from datetime import timedelta
-from functools import cache
 from pathlib import Path
 from threading import Event
-from typing import TYPE_CHECKING, Self
+from typing import IO, TYPE_CHECKING, Self, TypeVar
 
 from obstore import exceptions
-from obstore.store import from_url
-from pydantic import AnyHttpUrl
 
-from burnish.pipeline.errors import BadInputError
-from burnish.workers.errors import StoreError, StoreOutageError
-from burnish.workers.redaction import redact
+from burnish.pipeline.errors import SourceChangedError
+from burnish.workers.errors import StoreOutageError
+from burnish.workers.storage.clients import Purpose, open_store
+from burnish.workers.storage.listing import list_objects
 from burnish.workers.storage.place import Place
+from burnish.workers.storage.remote_errors import status_of, translate
 
 if TYPE_CHECKING:
-    from obstore.store import ClientConfig, ObjectStore, RetryConfig
+    from obstore import GetOptions, ObjectMeta
+    from obstore.store import ObjectStore
 
-_ENDPOINT_VARIABLES = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT", "AZURE_STORAGE_ENDPOINT")
-_REGION_VARIABLES = ("AWS_REGION", "AWS_DEFAULT_REGION")
-_HEADER_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SESSION_TOKEN", *_REGION_VARIABLES)
-_ENDPOINT = re.compile(r"https?://[\w.:\[\]-]+(/[\w./~%:-]*)?", re.ASCII)
-_REGION = re.compile(r"[\w.-]*", re.ASCII)
-_ASKING_THE_HOST = re.compile(r"/latest/api/token|/computeMetadata/|/identity/oauth2/token")
-"""Without credentials, obstore asks the cloud for the host's own."""
-_STATUS = re.compile(r"status code: (\d{3})")
-_XML_MESSAGE = re.compile(r"<Code>(.*?)</Code>.*?<Message>(.*?)</Message>", re.DOTALL)
-_FAILED_REQUEST = re.compile(r"Error performing [A-Z]+ (https?://[^/\s]+)\S* in .*? - (.*)")
-_REFUSALS = (exceptions.PermissionDeniedError, exceptions.UnauthenticatedError)
+Answer = TypeVar("Answer")
 
+SECONDS_OF_PATIENCE = 60
+"""For a store that is busy or restarting. Longer outages are the ledger's to retry."""
+_LONGEST_PAUSE = 5
+_PART_BYTES = 5 * 2**20
+_PARTS_AT_ONCE = 4
+_SENT_AT_ONCE_BYTES = 32 * 2**10
+_CHUNK_BYTES = 2**20
 
-@cache
-def _open(bucket: str) -> "ObjectStore":
-    _check_variables()
-    # A large model may take hours as long as bytes keep coming. Long outages are the ledger's to retry.
-    client: ClientConfig = {"timeout": "24h", "read_timeout": "20s", "connect_timeout": "3s"}
-    retries: RetryConfig = {"max_retries": 3, "retry_timeout": timedelta(seconds=10)}
-    if any(os.environ.get(name, "").startswith("http://") for name in _ENDPOINT_VARIABLES):
-        client["allow_http"] = True
-    try:
-        return from_url(bucket, client_options=client, retry_config=retries)
-    except (exceptions.BaseError, ValueError) as error:
-        raise StoreError(f"{bucket}: {_cause(error)}") from None
-
-
-def _check_variables() -> None:
-    """obstore panics on what it cannot put into a request."""
-    for name in _ENDPOINT_VARIABLES:
-        if name in os.environ and not _is_endpoint(os.environ[name]):
-            raise StoreError(f"{name} must be like https://HOST or http://HOST:PORT")
-    for name in _HEADER_VARIABLES:
-        if not os.environ.get(name, "").isprintable():
-            raise StoreError(f"{name} holds a line break, as when it is read from a file saved on Windows")
-    for name in _REGION_VARIABLES:
-        if not _REGION.fullmatch(os.environ.get(name, "")):
-            raise StoreError(f"{name} must be like us-east-1")
-
-
-def _is_endpoint(text: str) -> bool:
-    try:
-        AnyHttpUrl(text)
-    except ValueError:
-        return False
-    return _ENDPOINT.fullmatch(text) is not None
+_have_answered: set[str] = set()
 
 
 class _Upload(io.BufferedReader):
@@ -112,38 +75,56 @@ class RemotePlace(Place):
         return str(self)
 
     def size(self) -> int | None:
-        with suppress(FileNotFoundError), self._store() as store:
-            return store.head(self.key)["size"] if self.key else None
-        return None
+        return found["size"] if (found := self._head()) else None
+
+    def stamp(self) -> str | None:
+        found = self._head()
+        return found and _stamp(found["size"], found["e_tag"] or found["last_modified"].isoformat())
 
     def files(self) -> Iterator[tuple[str, int]]:
-        with self._store() as store:
-            for page in store.list(self.key or None, chunk_size=1000):
-                for found in page:
-                    yield found["path"].removeprefix(self.key).removeprefix("/"), found["size"]
+        for key, size in self._request(lambda store: list_objects(store, self.bucket, self.key)):
+            yield key.removeprefix(self.key).removeprefix("/"), size
+
+    def names(self) -> list[str]:
+        def keys(store: "ObjectStore") -> list[str]:
+            try:
+                return [found["path"] for found in store.list_with_delimiter(self.key or None)["objects"]]
+            except exceptions.InvalidPathError:
+                return [key for key, _ in list_objects(store, self.bucket, self.key)]
+
+        return [posixpath.basename(key) for key in self._request(keys) if posixpath.dirname(key) == self.key]
 
     def read(self) -> bytes:
-        with self._store() as store:
-            return bytes(store.get(self.key).bytes())
+        self._download(contents := io.BytesIO())
+        return contents.getvalue()
 
     def fetch(self, folder: Path, name: str | None = None) -> Path:
         copy = folder / (name or self.name)
-        with self._store() as store:
-            chunks = store.get(self.key)
-            copy.parent.mkdir(parents=True, exist_ok=True)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        try:
             with copy.open("wb") as file:
-                file.writelines(chunks)
+                self._download(file)
+        except BaseException:
+            copy.unlink(missing_ok=True)
+            raise
         return copy
 
-    def receive(self, file: Path, stop: Event | None = None) -> None:
-        # S3 takes at most 10,000 parts.
-        part_size = max(5 * 2**20, file.stat().st_size // 9000)
-        with _Upload(file, stop or Event()) as contents, self._store() as store:
-            store.put(self.key, contents, chunk_size=part_size)
+    def receive(self, file: Path, stop: Event | None = None) -> str:
+        size = file.stat().st_size
+        part_size = max(_PART_BYTES, size // 9000)  # S3 takes at most 10,000 parts.
+        with _Upload(file, stop or Event()) as contents:
+
+            def put(store: "ObjectStore") -> str | None:
+                contents.seek(0)
+                return store.put(self.key, contents, chunk_size=part_size, max_concurrency=_PARTS_AT_ONCE)[
+                    "e_tag"
+                ]
+
+            return _stamp(size, self._request(put, "answers" if size <= _SENT_AT_ONCE_BYTES else "uploads"))
 
     def remove(self) -> None:
-        with suppress(FileNotFoundError), self._store() as store:
-            store.delete(self.key)
+        with suppress(FileNotFoundError):
+            self._request(lambda store: store.delete(self.key))
 
     def remove_folder(self) -> None:
         for name, _ in list(self.files()):
@@ -151,38 +132,60 @@ class RemotePlace(Place):
 
     def check_as_destination(self) -> None:
         # An empty prefix is listed quickly, and still needs the bucket and the credentials.
-        with self._store() as store:
-            next(store.list((self / "_batches/none").key), None)
+        self._request(lambda store: next(store.list((self / "_batches/none").key), None))
 
-    @contextmanager
-    def _store(self) -> Iterator["ObjectStore"]:
-        try:
-            yield _open(self.bucket)
-        except (exceptions.BaseError, FileNotFoundError, ValueError) as error:
-            raise self._translate(error) from None
+    def _head(self) -> "ObjectMeta | None":
+        with suppress(FileNotFoundError):
+            return self._request(lambda store: store.head(self.key)) if self.key else None
+        return None
 
-    def _translate(self, error: Exception) -> Exception:
-        if re.search("NoSuchBucket|ContainerNotFound", str(error)):
-            return StoreError(f"the bucket {self.bucket} does not exist")
-        if str(error).startswith("Could not parse path"):
-            return BadInputError(f"{self}: a name in a store cannot hold control characters, . or ..")
-        if _ASKING_THE_HOST.search(str(error)):
-            return StoreOutageError(
-                f"found no credentials for {self.bucket}: set the store's variables, such as "
-                "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY (profiles in ~/.aws are not read)"
-            )
-        if isinstance(error, FileNotFoundError | exceptions.NotFoundError):
-            return FileNotFoundError(errno.ENOENT, "No such object", str(self))
-        status = int(found[1]) if (found := _STATUS.search(str(error))) else None
-        if isinstance(error, _REFUSALS) or status in (401, 403):
-            return StoreError(f"{self}: access is denied; check the store's credentials ({_cause(error)})")
-        passing = status is None or status in (408, 429) or status >= 500
-        if isinstance(error, exceptions.GenericError) and passing:
-            return StoreOutageError(f"{self.bucket} does not answer: {_cause(error)}")
-        return StoreError(f"{self}: {_cause(error)}")
+    def _download(self, file: IO[bytes]) -> None:
+        """Goes on from where a connection broke, for as long as each round brings more bytes."""
+        first: ObjectMeta | None = None
+
+        def get_the_rest(store: "ObjectStore") -> None:
+            nonlocal first
+            rest: GetOptions = {}
+            if first and file.tell():
+                if file.tell() == first["size"]:
+                    return
+                rest = {"range": {"offset": file.tell()}, "if_match": first["e_tag"]}
+            try:
+                response = store.get(self.key, options=rest)
+            except exceptions.PreconditionError:
+                raise SourceChangedError(f"{self} was replaced while it was being downloaded") from None
+            first = first if rest else response.meta
+            file.writelines(response.stream(_CHUNK_BYTES))
+
+        while True:
+            before = file.tell()
+            try:
+                return self._request(get_the_rest)
+            except StoreOutageError:
+                if file.tell() == before:
+                    raise
+
+    def _request(self, send: Callable[["ObjectStore"], Answer], purpose: Purpose = "answers") -> Answer:
+        """Waits out a store's passing trouble. One that has never answered is more likely a wrong address."""
+        pause, deadline = 0.25, None
+        while True:
+            try:
+                answer = send(open_store(self.bucket, purpose))
+            except (exceptions.BaseError, FileNotFoundError, ValueError) as error:
+                problem = translate(error, self.bucket, str(self))
+                if status_of(error) or isinstance(problem, FileNotFoundError):
+                    _have_answered.add(self.bucket)
+                deadline = deadline or time.monotonic() + SECONDS_OF_PATIENCE
+                # An upload has had its retries within obstore.
+                may_pass = isinstance(problem, StoreOutageError) and purpose == "answers"
+                if not (may_pass and self.bucket in _have_answered and time.monotonic() < deadline):
+                    raise problem from None
+            else:
+                _have_answered.add(self.bucket)
+                return answer
+            time.sleep(random.uniform(pause / 2, pause))
+            pause = min(2 * pause, _LONGEST_PAUSE)
 
 
-def _cause(error: Exception) -> str:
-    """The store's own words, without obstore's dump of its internals."""
-    answer = _XML_MESSAGE.search(str(error)) or _FAILED_REQUEST.search(str(error))
-    return redact(html.unescape(f"{answer[1]}: {answer[2]}") if answer else str(error).split("\n")[0])
+def _stamp(size: int, version: str | None) -> str:
+    return "{}-{}".format(size, (version or "").strip('"'))

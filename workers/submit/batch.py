@@ -35,7 +35,7 @@ class Batch:
     def wait(
         self, timeout: float | None = None, *, progress: Callable[[Status], None] | None = None
     ) -> Status:
-        """Return once every job has ended and the summary is stored. Rides out a restart of Redis.
+        """Return once every job has ended and the summary is stored. Rides out a failover of Redis.
 
         Raises TimeoutError after `timeout` seconds. `progress` is called a few times a second.
         """

@@ -15,7 +15,7 @@ from burnish.cli.fleet_flags import (
 )
 from burnish.workers.errors import QueueError
 from burnish.workers.records import Record
-from burnish.workers.status import Status
+from burnish.workers.status import Status, WorkerStatus
 
 if TYPE_CHECKING:
     from burnish.workers.ledger.batches import Batches
@@ -46,8 +46,12 @@ def status(
         terminal.print_table(("Batch", "State", "Jobs", "Destination"), rows)
     terminal.say("" if batches else "No batches.")
     if workers:
-        hosts = [(each.name, each.version, ", ".join(each.devices), ", ".join(each.jobs)) for each in workers]
-        terminal.print_table(("Worker", "Version", "Engines", "Working on"), hosts)
+        hosts = [
+            (each.name, each.version, _state(each), ", ".join(each.devices), ", ".join(each.jobs))
+            for each in workers
+        ]
+        terminal.print_table(("Worker", "Version", "State", "Engines", "Working on"), hosts)
+        _warn_of_problems(workers)
     else:
         terminal.say("No worker is alive.")
 
@@ -65,8 +69,7 @@ def wait(batch_id: BatchId, redis_url: RedisFlag = None, as_json: JsonFlag = Fal
         if time.monotonic() > look_for_workers:
             look_for_workers = time.monotonic() + _SECONDS_UNTIL_LONELY
             with suppress(QueueError):
-                if not ledger.workers():
-                    terminal.note("No worker is alive; the batch waits for one (`burnish worker`).")
+                if _note_if_no_worker(ledger):
                     look_for_workers = float("inf")
 
     try:
@@ -89,6 +92,8 @@ def retry(
 ) -> None:
     """Queue a batch's failed jobs again."""
     queued = find_batch(batch_id, redis_url).retry()
+    if queued.state != "ended" and not follow:
+        _note_if_no_worker(_ledger(redis_url))
     if follow:
         wait(batch_id, redis_url, as_json)
     else:
@@ -99,6 +104,26 @@ def find_batch(batch_id: str, redis_url: str | None) -> "Batch":
     from burnish.workers.submit.batch import Batch
 
     return Batch(batch_id, redis_url=redis_url)
+
+
+def _state(worker: WorkerStatus) -> object:
+    return "ready" if worker.ready else terminal.text("not ready", "red")
+
+
+def _warn_of_problems(workers: Sequence[WorkerStatus]) -> None:
+    for worker in workers:
+        if worker.problem:
+            terminal.warn(f"worker {worker.name} cannot work on {worker.problem}")
+
+
+def _note_if_no_worker(ledger: "Batches") -> bool:
+    workers = ledger.workers()
+    if any(worker.ready for worker in workers):
+        return False
+    _warn_of_problems(workers)
+    if not workers:
+        terminal.note("No worker is alive; the batch waits for one (`burnish worker`).")
+    return True
 
 
 def _ledger(redis_url: str | None) -> "Batches":

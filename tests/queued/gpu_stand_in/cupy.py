@@ -21,3 +21,7 @@ cuda = SimpleNamespace(
         getDeviceCount=_device_count, getDeviceProperties=lambda _: {"name": b"Stand-in"}
     ),
 )
+
+
+class ndarray:  # noqa: N801
+    pass
