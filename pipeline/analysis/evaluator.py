@@ -122,6 +122,9 @@ def _steps(node: Node, arrays: list[Array], result_bytes: int) -> int:
             * result_bytes
             // 4
         )
+    if node.op.kind == "Resize":
+        # Cubic interpolation reads 4 elements along each of up to 3 axes.
+        return 4**3 * (largest + result_bytes // 4)
     if node.op.kind == "Einsum":
         return math.prod(array.size for array in arrays)
     return largest * max(result_bytes // 4, largest)

@@ -8,7 +8,9 @@ from typing import Any
 
 from onnx import GraphProto, NodeProto
 
+from burnish.pipeline.graph.labels import name_in
 from burnish.pipeline.graph.operator import Operator
+from burnish.pipeline.graph.sharding import Shardings
 from burnish.pipeline.graph.tensor import Tensor
 from burnish.pipeline.graph.types import ABSENT, DTYPES, UNKNOWN, Array, Shape, TensorType
 
@@ -101,7 +103,7 @@ class Node:
 
     @property
     def name(self) -> str:
-        return NodeProto.FromString(self.label).name
+        return name_in(self.label)
 
     @property
     def output(self) -> Value:
@@ -146,6 +148,13 @@ class Graph:
         self.sink = Node(SINK, [], [], b"", self, 0)
         self.known: dict[object, Any] = {}
         """Nodes and values by what they compute, for finding equal ones."""
+        self._shardings: Shardings | None = None
+
+    def note_shardings(self, nodes: list[Node]) -> Shardings:
+        """For the main graph: the first call notes what the sharding specifications of all nodes name."""
+        if self._shardings is None:
+            self._shardings = Shardings(nodes)
+        return self._shardings
 
     @property
     def outputs(self) -> list[Value]:

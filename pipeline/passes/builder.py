@@ -7,13 +7,16 @@ from typing import Any
 
 import numpy as np
 import numpy.typing as npt
+from onnx import TensorProto
 
 from burnish.pipeline.analysis.evaluator import Evaluator
 from burnish.pipeline.analysis.inference import Inference
+from burnish.pipeline.analysis.sensitivity import SIGN, STEP, TIE, Sensitivity
 from burnish.pipeline.graph.model import Model
-from burnish.pipeline.graph.nodes import Node, Value
+from burnish.pipeline.graph.nodes import SINK, Node, Value
 from burnish.pipeline.graph.operator import Operator, signature
-from burnish.pipeline.passes.allowance import Allowance
+from burnish.pipeline.passes import lineage
+from burnish.pipeline.passes.growth import GrowthBudget
 
 Operand = Value | npt.NDArray[Any] | Sequence[int] | None
 """A value, an array or a list of int64 to make a constant of, or None for an input left out."""
@@ -26,7 +29,7 @@ class Builder:
         self.model = model
         self.inference = Inference(model)
         self.evaluator = Evaluator()
-        self.allowance = Allowance(model.stored_bytes)
+        self.budget = self.allowance = GrowthBudget(model.stored_bytes)
         self.revisit = revisit
         """Offers nodes to the node passes again."""
         self.anchor: Node | None = None
@@ -34,7 +37,13 @@ class Builder:
         self.postponed: list[Node] = []
         """Nodes to offer again in the next round, when use counts may have dropped."""
         self.edits = 0
-        self.built: list[tuple[Node, Node | None]] = []
+        self.built: list[Node] = []
+        self._unlabelled: dict[Node, Node | None] = {}
+        """New nodes that have not replaced anything yet, with their anchors."""
+        self._sensitivity: Sensitivity | None = None
+        self._copyable = range(1, TensorProto.BFLOAT16 + (model.opset >= 13) if model.opset else 1)
+        """The element types that an Identity takes at this opset."""
+        model.graph.note_shardings(model.nodes)
         self.notes: list[str] | None = [] if explain else None
 
     @property
@@ -45,6 +54,33 @@ class Builder:
     def has(self, kind: str) -> bool:
         """Whether the model's opset has this operator."""
         return signature("", kind, self.opset) is not None
+
+    def may_round(self, value: Value, *, approximate: bool = False) -> bool:
+        """Whether a rewrite may change the last bits of a value, since no step or division shows them.
+
+        A value is `approximate` if runtimes disagree on its last bits already, as after a trained layer,
+        an Erf or a Softmax. It then has no exact ties for an ArgMax, a TopK or a QuantizeLinear to break.
+        """
+        return self._is_hidden(value, STEP | SIGN if approximate else STEP | SIGN | TIE)
+
+    def may_flip_zero(self, value: Value) -> bool:
+        """Whether a rewrite may turn -0.0 into 0.0 in a value, or back: nothing divides by it."""
+        return self._is_hidden(value, SIGN)
+
+    def _is_hidden(self, value: Value, marks: int) -> bool:
+        if self._sensitivity is None:
+            self._sensitivity = Sensitivity(self.model)
+        if not self._sensitivity.of(value) & marks:
+            return True
+        # What shows the change may yet be removed.
+        if self.anchor is not None:
+            self.postponed.append(self.anchor)
+        return False
+
+    def next_round(self) -> list[Node]:
+        """Forget what may be out of date, and return the postponed nodes."""
+        postponed, self.postponed, self._sensitivity = self.postponed, [], None
+        return postponed
 
     def constant(self, elements: npt.ArrayLike, dtype: npt.DTypeLike | None = None) -> Value:
         return self.model.constants.of(np.asarray(elements, dtype))
@@ -71,6 +107,8 @@ class Builder:
         """Make all that reads `old` read `new`, which must not depend on it, and drop what that frees."""
         if old is new or not old.uses:
             return
+        if new.type.elem_type not in self._copyable and _needs_identity(old, new):
+            return
         if self.notes is not None:
             self.notes.append(f"replaced {_describe(old)} by {_describe(new)}")
         if new.name is None:
@@ -78,9 +116,17 @@ class Builder:
             if new.constant is None:
                 self.inference.adopt(new, old.type)
         self.edits += 1
-        self.revisit(self.model.redirect(old, new))
+        readers = self.model.redirect(old, new)
+        self.revisit(readers)
+        if self._sensitivity is not None:
+            self._sensitivity.hand_on(old, new)
+            if new.constant is not None:
+                self._sensitivity.add_nodes(readers)
         if old.producer is not None:
             self.model.remove_if_unused(old.producer)
+            if self._unlabelled:
+                lineage.inherit([*self._unlabelled], old.producer)
+                self._unlabelled.clear()
 
     def set_input(self, node: Node, slot: int, value: Value) -> None:
         """Make one input of one node read another value, and drop what that frees."""
@@ -106,15 +152,18 @@ class Builder:
             self.notes.append(what)
 
     def finish(self) -> None:
-        """Drop the new nodes that went unused, and hand names on from the nodes that they succeed."""
+        """Drop the new nodes that went unused, and label those that were only inserted."""
         built, self.built = self.built, []
-        for node, _ in reversed(built):
+        for node in reversed(built):
             self.model.remove_if_unused(node)
-        alive = [(node, origin) for node, origin in built if node.alive]
-        for node, origin in (*alive, *[(node, self.anchor) for node, _ in alive[-1:]]):
-            if origin is not None and not origin.alive and not node.label:
-                node.label, origin.label = origin.label, b""
-        self.revisit([node for node, _ in alive])
+        for node, anchor in self._unlabelled.items():
+            if node.alive and not node.label and (origin := anchor or _neighbour(node)):
+                lineage.derive(node, origin)
+        self._unlabelled.clear()
+        alive = [node for node in built if node.alive]
+        if self._sensitivity is not None:
+            self._sensitivity.add_nodes(alive)
+        self.revisit(alive)
 
     def _values(self, operands: Sequence[Operand]) -> list[Value]:
         values = [self._value(operand) for operand in operands]
@@ -139,9 +188,27 @@ class Builder:
             )
         outputs = [Value(None) for _ in range(operator.output_count)]
         node = self.model.add(Node(operator, inputs, outputs, b"", graph, position))
-        self.built.append((node, origin))
+        self.built.append(node)
+        if origin is None:
+            self._unlabelled[node] = self.anchor
+        else:
+            lineage.succeed(node, origin)
         self.inference.infer(node)
         return outputs
+
+
+def _needs_identity(old: Value, new: Value) -> bool:
+    """Whether `old` is the output of a graph for which `new` cannot simply be given that name."""
+    return any(
+        reader.op is SINK
+        and (new.producer is None or new.producer.graph is not reader.graph or reader.graph.is_output(new))
+        for reader in old.readers()
+    )
+
+
+def _neighbour(node: Node) -> Node | None:
+    producers = [value.producer for value in node.inputs]
+    return next((near for near in (*node.output.readers(), *producers) if near and near.label), None)
 
 
 def _describe(value: Value) -> str:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from burnish.pipeline.graph import labels
 from burnish.pipeline.graph.model import Model
 from burnish.pipeline.graph.nodes import Node
 from burnish.pipeline.graph.operator import standard_domain
@@ -54,7 +55,7 @@ def _inline(model: Model, function: Function, call: Node) -> list[Node]:
     body = model.nodes[first:]
     for node in body:
         # Names within a function are its own, and several calls would repeat them.
-        node.label = b""
+        node.label = _label_within(call, node)
         for value in node.outputs:
             value.name = None if value.name else ""
     for old, new in zip(call.outputs, results, strict=False):
@@ -64,3 +65,12 @@ def _inline(model: Model, function: Function, call: Node) -> list[Node]:
     model.remove_if_unused(call)
     model.unreached += [new.producer for new in results if new.producer is not None and not new.uses]
     return body
+
+
+def _label_within(call: Node, node: Node) -> bytes:
+    """The name says which call a node came from. Without metadata of its own, it gets the call's."""
+    if not call.label and not node.label:
+        return b""
+    has_metadata = len(node.label) > len(labels.encoded_name(node.label)) + 3
+    label = labels.renamed(node.label if has_metadata else call.label, call.name or call.op.proto.op_type)
+    return labels.derived(label, node.name.strip("/") or node.op.proto.op_type)

@@ -2,18 +2,25 @@
 
 import numpy as np
 
+from burnish.pipeline.analysis.sensitivity import is_trained_layer
 from burnish.pipeline.graph import kinds
 from burnish.pipeline.graph.arguments import axis_of
 from burnish.pipeline.graph.nodes import Node, Value
-from burnish.pipeline.graph.types import FLOAT, FLOATS
+from burnish.pipeline.graph.types import FLOAT
 from burnish.pipeline.passes.builder import Builder
 from burnish.pipeline.passes.definition import node_pass
-from burnish.pipeline.rules.patterns import constant_operand, fits_within, float_array, scalar_operand, split
+from burnish.pipeline.rules.patterns import (
+    constant_operand,
+    fits_within,
+    float_array,
+    is_power_of_two,
+    scalar_operand,
+    split,
+)
 from burnish.pipeline.rules.weights import ABSORBERS, Affine, storable
 
 _MOVES = (*kinds.VIEWS, "Transpose")
 _PASSABLE = frozenset({*_MOVES, "MatMul", "Split"})
-_STEPPED = frozenset({"Ceil", "Equal", "Floor", "Round"})
 _MAX_DEPTH = 8
 
 
@@ -37,7 +44,7 @@ def fold_batch_normalization(node: Node, build: Builder) -> Value | None:
     with np.errstate(all="ignore"):
         scale = gamma / np.sqrt(variance + node.attribute("epsilon"))
         affine = Affine(scale, beta - mean * scale, 1 - source.type.rank, tuple(node.inputs[1:]))
-    return _absorb(source, affine, build)
+    return _absorb(source, affine, build) if _may_round(node, source, build) else None
 
 
 @node_pass("Add", "Div", "Mul", "Sub", fusion=True)
@@ -49,15 +56,18 @@ def fold_scale_and_shift(node: Node, build: Builder) -> Value | None:
     inner = source.producer
     if source.uses != 1 or inner is None or not (inner.op.kind in ABSORBERS or inner.op.kind == "Add"):
         return None
-    affine = None if _is_rounded(node.output) else _affine_of(node, source, constant)
-    return None if affine is None else _absorb(source, affine, build)
+    affine = _affine_of(node, source, constant)
+    return _absorb(source, affine, build) if affine and _may_round(node, source, build) else None
 
 
-def _is_rounded(value: Value) -> bool:
-    """Whether a reader would turn a change in the last bit into a whole step."""
-    return any(
-        reader.op.kind in _STEPPED or (reader.op.kind == "Cast" and reader.attribute("to") not in FLOATS)
-        for reader in value.readers()
+def _may_round(step: Node, source: Value, build: Builder) -> bool:
+    layer = source.producer
+    if layer is not None and layer.op.kind == "Add" and (operands := constant_operand(layer)):
+        layer = operands[0].producer
+    if layer is None or layer.op.kind not in ABSORBERS:
+        return False
+    return build.may_round(step.output) or (
+        is_trained_layer(layer) and build.may_round(step.output, approximate=True)
     )
 
 
@@ -103,14 +113,17 @@ def _absorb(value: Value, affine: Affine, build: Builder) -> Value | None:
     new_bias = storable(exact, biases)
     if new_bias is None or not fits_within(build.constant(new_bias), product):
         return None
-    if not build.allowance.allows(new_bias.nbytes, (bias, *affine.sources)):
+    if not build.budget.allows(new_bias.nbytes, consumed := (bias, *affine.sources)):
         return None
     rescaled = (
         product
         if affine.scale is None
         else _absorb(product, Affine(affine.scale, None, affine.axis, ()), build)
     )
-    return rescaled and build.like(node, rescaled, new_bias)
+    if rescaled is None:
+        return None
+    build.budget.spend(new_bias.nbytes, consumed)
+    return build.like(node, rescaled, new_bias)
 
 
 @node_pass("Div", "Mul", fusion=True)
@@ -123,7 +136,10 @@ def fold_scale_upstream(node: Node, build: Builder) -> Value | None:
     if inner is None or inner.op.kind not in _PASSABLE or (operands := scalar_operand(node)) is None:
         return None
     source, number = operands
-    if not number or source.type.elem_type != FLOAT or _is_rounded(node.output):
+    if not number or source.type.elem_type != FLOAT:
+        return None
+    is_exact = number > 0 and is_power_of_two(number)
+    if not is_exact and not build.may_round(node.output):
         return None
     return _scale(source, number if node.op.kind == "Mul" else 1 / number, build, _MAX_DEPTH)
 

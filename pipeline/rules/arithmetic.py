@@ -12,6 +12,8 @@ from burnish.pipeline.passes.definition import node_pass
 from burnish.pipeline.rules.patterns import (
     constant_operand,
     fits_within,
+    float_array,
+    is_power_of_two,
     only_reader,
     same_shape,
     scalar,
@@ -40,7 +42,13 @@ def remove_neutral_arithmetic(node: Node, build: Builder) -> Value | None:
         node.op.kind in _ORDERED and constant is node.inputs[0]
     ):
         return None
-    return variable if fits_within(constant, variable) else None
+    if not fits_within(constant, variable):
+        return None
+    if node.op.kind in ("Add", "Sub") and (zeros := float_array(constant)) is not None:
+        # Only x - 0.0 and x + -0.0 keep the sign of -0.0.
+        keeps_sign = (np.signbit(zeros) == (node.op.kind == "Add")).all()
+        return variable if keeps_sign or build.may_flip_zero(node.output) else None
+    return variable
 
 
 @node_pass("And", "Max", "Mean", "Min", "Or", "Sum")
@@ -71,7 +79,9 @@ def simplify_where(node: Node, build: Builder) -> Value | None:
         return condition if same_shape(condition, node.output) else None
     choice = True if yes is no else uniform(condition)
     chosen = None if choice is None else yes if choice else no
-    return chosen if chosen is not None and same_shape(chosen, node.output) else None
+    # onnxruntime's Where turns -0.0 into 0.0.
+    is_same = chosen is not None and same_shape(chosen, node.output) and build.may_flip_zero(node.output)
+    return chosen if is_same else None
 
 
 @node_pass("Not", fusion=True)
@@ -107,7 +117,11 @@ def divide_by_root(node: Node, build: Builder) -> None:
     numerator = inverse.inputs[0]
     if inverse.op.kind == "Div" and not (scalar(numerator) == 1 and fits_within(numerator, root)):
         return
-    if (product := only_reader(inverse.output, "Mul")) is not None:
+    if (product := only_reader(inverse.output, "Mul")) is None:
+        return
+    # The root of a variance and an epsilon is no exact number.
+    is_norm = scalar_operand(node.inputs[0].produced_by("Add")) is not None
+    if build.may_round(product.output, approximate=is_norm):
         build.anchor = product
         build.replace(
             product.output, build.op("Div", product.inputs[product.inputs[0] is inverse.output], root)
@@ -129,8 +143,8 @@ def merge_constant_steps(node: Node, build: Builder) -> Value | None:
     steps = [(first.op.kind, inner[1]), (node.op.kind, outer[1])]
     elem_type = node.output.type.elem_type
     if elem_type == FLOAT and "Mul" in family:
-        (kind, number), (exact_kind, exact) = sorted(steps, key=lambda step: _is_power_of_two(step[1]))
-        if not _is_power_of_two(exact) or not 1e-20 < abs(number) < 1e20:
+        (kind, number), (exact_kind, exact) = sorted(steps, key=lambda step: is_power_of_two(step[1]))
+        if not is_power_of_two(exact) or not 1e-20 < abs(number) < 1e20:
             return None
         return build.op(
             kind, inner[0], np.array(number * exact if kind == exact_kind else number / exact, "float32")
@@ -140,11 +154,6 @@ def merge_constant_steps(node: Node, build: Builder) -> Value | None:
         if abs(total) <= np.iinfo(DTYPES[elem_type]).max:
             return build.op("Add", inner[0], np.array(total, DTYPES[elem_type]))
     return None
-
-
-def _is_power_of_two(number: float) -> bool:
-    mantissa, exponent = math.frexp(number)
-    return abs(mantissa) == 0.5 and abs(exponent) <= 32
 
 
 @node_pass(*_CLAMPS, fusion=True)
@@ -159,6 +168,8 @@ def merge_clips(node: Node, build: Builder) -> Value | None:
     low, high = max(first[1], second[1]), min(first[2], second[2])
     # onnxruntime clips doubles only from opset 12 on.
     if not -math.inf < low <= high < math.inf or (elem_type == DOUBLE and build.opset < 12):
+        return None
+    if low <= 0 <= high and not build.may_flip_zero(node.output):
         return None
     if build.opset < 11:
         return build.op("Clip", first[0], min=low, max=high)
@@ -196,4 +207,5 @@ def remove_trivial_reductions(node: Node, build: Builder) -> Value | None:
     if source.shape is None or source.shape != node.outputs[0].shape:
         return None
     axes = reduced_axes(node, len(source.shape))
-    return source if axes is not None and all(source.shape[axis] == 1 for axis in axes) else None
+    is_trivial = axes is not None and all(source.shape[axis] == 1 for axis in axes)
+    return source if is_trivial and build.may_flip_zero(node.output) else None

@@ -2,10 +2,12 @@
 
 from collections import Counter
 
-from burnish.pipeline.graph.kinds import COMMUTATIVE, QUANTIZATION
+from burnish.pipeline.analysis.quantized import QUANTIZATION, is_quantized_weight, is_unit
+from burnish.pipeline.graph.kinds import COMMUTATIVE
 from burnish.pipeline.graph.nodes import Graph, Node, Value
 from burnish.pipeline.passes.builder import Builder
 from burnish.pipeline.passes.definition import graph_pass, node_pass
+from burnish.pipeline.rules.tied_weights import transposed_copies
 
 # An Identity that stays does so to give an output its name.
 _NEVER_MERGED = QUANTIZATION | {"Identity"}
@@ -32,8 +34,20 @@ def share_equal_weights(graph: Graph, build: Builder) -> None:
     """Weights that are equal bit for bit are stored once."""
     constants = build.model.constants
     for value in constants.take_uncompared():
-        if value.uses:
+        if value.uses and not is_quantized_weight(value):
             build.replace(value, constants.first_equal(value))
+
+
+@graph_pass(early=True)
+def share_tied_embeddings(graph: Graph, build: Builder) -> None:
+    """Stores a tied embedding once: the output projection reads a Transpose of the embedding table.
+
+    Runtimes fold that Transpose when they load the model, so inference takes the same time.
+    """
+    for copy, table in transposed_copies(build.model):
+        transposed = build.op("Transpose", table, perm=[1, 0])
+        build.replace(copy, transposed)
+        build.finish()
 
 
 @node_pass()
@@ -67,11 +81,11 @@ def merge_equal_nodes(node: Node, build: Builder) -> list[Value] | None:
     is_complete = all(
         kept.name != "" or not lost.uses for kept, lost in zip(twin.outputs, node.outputs, strict=True)
     )
-    return twin.outputs if is_complete else None
+    return twin.outputs if is_complete and not is_unit(node) and not is_unit(twin) else None
 
 
 def _outer_twin(key: object, graph: Graph) -> Node | None:
-    while graph.parent is not None and graph.owner is not None:
+    while graph.parent is not None and graph.owner is not None and graph.owner.op.signature is not None:
         twin: Node | None = graph.parent.known.get(key)
         if twin is not None and twin.alive and twin.position < graph.owner.position:
             return twin

@@ -1,40 +1,78 @@
-"""Computing now what does not depend on the inputs."""
+"""Constant folding evaluates nodes whose inputs are all constants."""
 
 from burnish.pipeline.analysis.evaluator import largest_result
-from burnish.pipeline.graph.kinds import QUANTIZATION
+from burnish.pipeline.analysis.quantized import QUANTIZATION, is_quantized_weight
 from burnish.pipeline.graph.nodes import Node, Value
-from burnish.pipeline.graph.types import ABSENT
+from burnish.pipeline.graph.tensor import Tensor
+from burnish.pipeline.graph.types import ABSENT, Array
 from burnish.pipeline.limits import MAX_COMPUTED_BYTES
 from burnish.pipeline.passes.builder import Builder
 from burnish.pipeline.passes.definition import node_pass
+from burnish.pipeline.passes.growth import NEGLIGIBLE_BYTES
+from burnish.pipeline.passes.lineage import folded_name
+from burnish.pipeline.rules.patterns import MAX_SIBLINGS
+from burnish.pipeline.rules.tied_weights import is_tied
 
 _LEFT_ALONE = QUANTIZATION | {"DynamicQuantizeLinear", "Identity"}
 
 
 @node_pass()
 def fold_constants(node: Node, build: Builder) -> list[Value] | None:
-    """A node whose inputs are all constants becomes a constant, unless the model would grow.
+    """Constant folding: replaces a node whose inputs are all constants with its result.
 
-    Quantization operators stay, as does a node that onnxruntime has no kernel for.
+    A node is kept if its result would make the model too much larger, if it quantizes or dequantizes,
+    or if onnxruntime has no kernel for it.
     """
     for value in node.inputs:
         if value.constant is None and value.type is not ABSENT:
             return None
-    if not node.op.is_pure or node.op.kind in _LEFT_ALONE:
+    if (nbytes := _result_bytes(node)) is None:
         return None
-    given, arrays = [], []
-    for value in node.inputs:
-        if value.constant is not None:
-            if value.constant.nbytes > MAX_COMPUTED_BYTES or (array := value.array) is None:
-                return None
-            given.append(value)
-            arrays.append(array)
-    if not given or (nbytes := largest_result(node)) is None:
-        return None
-    if not build.allowance.allows(nbytes, given):
+    given = [value for value in node.inputs if value.constant is not None]
+    is_affordable = build.budget.allows(nbytes, given) and not is_tied(node)
+    if not is_affordable and not _is_taken_apart(given[0], build):
         # Once a weight's other readers are gone, the result takes its place at no cost.
         if any(value.uses > 1 for value in given):
             build.postponed.append(node)
         return None
-    results = build.evaluator.evaluate(node, arrays, nbytes)
-    return None if results is None else [*map(build.constant, results)]
+    arrays = [array for value in given if (array := value.array) is not None]
+    if (results := build.evaluator.evaluate(node, arrays, nbytes)) is None:
+        return None
+    build.budget.spend(nbytes, given)
+    return [_constant(array, old, given[0], build) for array, old in zip(results, node.outputs, strict=True)]
+
+
+def _result_bytes(node: Node) -> int | None:
+    """The size of a node's outputs, if it can be folded."""
+    if not node.op.is_pure or node.op.kind in _LEFT_ALONE:
+        return None
+    given = [value for value in node.inputs if value.type is not ABSENT]
+    for value in given:
+        if value.constant is None or value.constant.nbytes > MAX_COMPUTED_BYTES or value.array is None:
+            return None
+    return largest_result(node) if given else None
+
+
+def _is_taken_apart(weight: Value, build: Builder) -> bool:
+    """Whether all readers of a weight fold into no more than its size, as the Slices of a table do."""
+    if weight.constant is None or not 1 < weight.uses <= MAX_SIBLINGS:
+        return False
+    total = 0
+    for reader in weight.readers():
+        if reader.op.kind in ("Gather", "Slice") and reader.output.shape is None:
+            build.inference.infer(reader)
+        if reader.op.kind not in ("Gather", "Slice") or (nbytes := _result_bytes(reader)) is None:
+            return False
+        total += nbytes
+    return total <= weight.constant.nbytes
+
+
+def _constant(array: Array, old: Value, source: Value, build: Builder) -> Value:
+    if array.ndim > 1 and is_quantized_weight(old):
+        result = build.model.constants.add(Value(None), Tensor.of(array))
+    else:
+        result = build.constant(array)
+    is_weight = source.constant is not None and source.constant.nbytes > NEGLIGIBLE_BYTES
+    if is_weight and result.name is None:
+        result.name = folded_name(source)
+    return result

@@ -2,8 +2,6 @@
 
 from collections import Counter
 
-from onnx import NodeProto
-
 from burnish.pipeline.graph.model import Model
 from burnish.pipeline.graph.nodes import Graph, Node, Value
 from burnish.pipeline.graph.operator import signature, standard_domain
@@ -27,21 +25,8 @@ def inline_constant_if(node: Node, build: Builder) -> list[Value] | None:
     for value in branch.outputs:
         if value.producer is not None and value.producer.graph is branch:
             value.name = None
-    _drop_clashing_names(branch.nodes(), node.graph)
     build.revisit(build.model.hoist(branch, node.graph))
     return branch.outputs
-
-
-def _drop_clashing_names(arrivals: list[Node], graph: Graph) -> None:
-    """onnxruntime refuses a graph in which two nodes have one name."""
-    if (taken := graph.known.get(_drop_clashing_names)) is None:
-        taken = graph.known[_drop_clashing_names] = {node.name for node in graph.nodes()}
-    for node in arrivals:
-        label = NodeProto.FromString(node.label)
-        if label.name in taken:
-            label.ClearField("name")
-            node.label = label.SerializeToString()
-        taken.add(label.name)
 
 
 @graph_pass(early=True)
@@ -61,7 +46,9 @@ def inline_functions(graph: Graph, build: Builder) -> None:
     if not called or not all(_means_the_same(function, model) for function in model.functions):
         return
     stored = calls.total() + sum(function.body.node_count for function in model.functions)
-    if build.allowance.allows(_BYTES_PER_NODE * (model.functions.expand(calls).total() - stored), ()):
+    added_bytes = _BYTES_PER_NODE * (model.functions.expand(calls).total() - stored)
+    if build.budget.allows(added_bytes):
+        build.budget.spend(added_bytes)
         inlining.inline_functions(model)
         for function in called:
             build.record(f"inlined the function {function.header.name!r}")

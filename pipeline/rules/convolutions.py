@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from burnish.pipeline.analysis.sensitivity import is_trained_layer
 from burnish.pipeline.graph.arguments import pad_widths, permutation
 from burnish.pipeline.graph.nodes import Node, Value
 from burnish.pipeline.passes.builder import Builder
@@ -84,11 +85,15 @@ def fold_scale_into_next_conv(node: Node, build: Builder) -> Value | None:
         if constant is step.inputs[0] or not scale.all():
             return None
         scale = 1 / scale
-    if not build.allowance.allows(weights.nbytes, (weight, constant)):
+    if not build.budget.allows(weights.nbytes, (weight, constant)):
+        return None
+    if not build.may_round(node.output, approximate=is_trained_layer(node)):
         return None
     spread = scale.reshape(groups, -1, *spatial).repeat(weights.shape[0] // groups, axis=0)
-    new_weight = scaled(weights, spread)
-    return None if new_weight is None else build.like(node, source, new_weight, *node.inputs[2:])
+    if (new_weight := scaled(weights, spread)) is None:
+        return None
+    build.budget.spend(weights.nbytes, (weight, constant))
+    return build.like(node, source, new_weight, *node.inputs[2:])
 
 
 @node_pass("AveragePool", "MaxPool")
@@ -96,4 +101,4 @@ def remove_trivial_pools(node: Node, build: Builder) -> Value | None:
     """A pool over single elements, with no stride and no padding, goes."""
     steps = {*node.attribute("kernel_shape"), *node.attribute("strides", ())}
     is_trivial = steps == {1} and not any(node.attribute("pads", ())) and len(node.outputs) == 1
-    return node.inputs[0] if is_trivial else None
+    return node.inputs[0] if is_trivial and build.may_flip_zero(node.output) else None

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 from operator import attrgetter
 
+from burnish.pipeline.analysis.quantized import is_unit
 from burnish.pipeline.graph import kinds
 from burnish.pipeline.graph.arguments import axis_of, pad_widths, permutation, reduced_axes
 from burnish.pipeline.graph.nodes import Graph, Node, Value
 from burnish.pipeline.graph.types import Shape
-from burnish.pipeline.passes.allowance import NEGLIGIBLE_BYTES
 from burnish.pipeline.passes.builder import Builder, Operand
+from burnish.pipeline.passes.growth import NEGLIGIBLE_BYTES
 from burnish.pipeline.rules.patterns import MAX_SIBLINGS, is_movable, with_axes
 from burnish.pipeline.rules.rearrangements import inverse
 from burnish.pipeline.rules.views import constant_target, reshaped, transposed
 
 _MAX_NODES = 200
 _ONE_OPERAND = kinds.REDUCTIONS | {"Clip", "Pad", "Split"}
+_ORDERED_REDUCTIONS = kinds.REDUCTIONS - {"ReduceMax", "ReduceMin"}
 _MOVABLE = kinds.ELEMENTWISE | _ONE_OPERAND | {"Concat"}
 
 
@@ -56,6 +58,8 @@ class Region:
         if not any(value.constant is None and value.type.rank == rank for value in operands):
             return False
         if not all(map(self._can_follow, operands)) or not is_movable(node.outputs[0]):
+            return False
+        if is_unit(node):
             return False
         if kind in kinds.REDUCTIONS:
             axes = reduced_axes(node, rank)
@@ -106,6 +110,10 @@ class Region:
     def saving(self, build: Builder) -> int:
         """How many nodes fewer the graph has once this is transposed."""
         saved = 0
+        # Another layout changes the order in which a reduction adds.
+        sums = [node for node in self._nodes if node.op.kind in _ORDERED_REDUCTIONS]
+        if not all(build.may_round(node.output, approximate=True) for node in sums):
+            return 0
         for value in self._values:
             if any(n.op.kind == "Transpose" and permutation(n) is None for n in value.readers()):
                 return 0

@@ -1,5 +1,6 @@
 """Nodes that hand their input on unchanged."""
 
+from burnish.pipeline.analysis.quantized import is_quantized_weight
 from burnish.pipeline.graph.nodes import Node, Value
 from burnish.pipeline.passes.builder import Builder
 from burnish.pipeline.passes.definition import node_pass
@@ -13,6 +14,9 @@ def remove_identity(node: Node, build: Builder) -> Value | None:
         is_free = source.producer.graph is graph if source.producer else source.constant is not None
         if not is_free or graph.is_output(source) or (source.producer is None and graph.parent is not None):
             return None
+    if source.constant is not None and source.uses > 1 and is_quantized_weight(node.output):
+        build.postponed.append(node)
+        return None
     return source
 
 

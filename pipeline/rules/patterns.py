@@ -1,5 +1,6 @@
 """Small questions that many rules ask about values, and ways to spell an operator at any opset."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -34,6 +35,12 @@ def is_about(number: float | None, expected: float, value: Value) -> bool:
     """Whether a number is `expected`, but for its rounding to the float type of `value`."""
     precision = 1e-3 if value.type.elem_type == FLOAT16 else 1e-6
     return number is not None and abs(number - expected) <= precision * abs(expected)
+
+
+def is_power_of_two(number: float) -> bool:
+    """Whether multiplying a float32 of ordinary size by this number is exact."""
+    mantissa, exponent = math.frexp(number)
+    return abs(mantissa) == 0.5 and abs(exponent) <= 32
 
 
 def only_reader(value: Value, *kinds: str) -> Node | None:

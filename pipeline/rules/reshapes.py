@@ -141,8 +141,9 @@ def absorb_views(node: Node, build: Builder) -> Value | None:
     middle = [size for size in shape[axis : len(shape) - len(after)] if isinstance(size, int)]
     if (*before, *middle, *after) != shape or sizes.product(middle) != indices.size:
         return None
-    if not build.allowance.allows(indices.nbytes, inner.inputs[1:]):
+    if not build.budget.allows(indices.nbytes, inner.inputs[1:]):
         return None
+    build.budget.spend(indices.nbytes, inner.inputs[1:])
     return build.like(inner, inner.inputs[0], indices.reshape(middle))
 
 

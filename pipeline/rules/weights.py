@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from burnish.pipeline.graph.nodes import Node, Value
-from burnish.pipeline.graph.types import Array
+from burnish.pipeline.graph.types import DTYPES, Array
 from burnish.pipeline.passes.builder import Builder
 from burnish.pipeline.rules.patterns import float_array
 
@@ -36,9 +36,16 @@ def storable(exact: Array, like: Array) -> Array | None:
 
 
 def scaled(weight: Array, scale: Array) -> Array | None:
-    working = np.promote_types(weight.dtype, np.float32)
+    """The product in the type of the weight, unless any element would overflow or lose its digits."""
+    working, tiny = np.promote_types(weight.dtype, np.float32), float(np.finfo(weight.dtype).tiny)
+    # In the wider types, a weight below the root of the smallest number counts for nothing.
+    least = tiny if weight.dtype == np.float16 else math.sqrt(tiny)
     with np.errstate(all="ignore"):
-        return storable(weight * scale.astype(working), weight)
+        exact = weight * scale.astype(working)
+        shrinks = (scale != 0) & (np.abs(scale) * least < tiny / 8)
+        if shrinks.any() and (shrinks & (np.abs(exact) < tiny / 8) & (np.abs(weight) >= least)).any():
+            return None
+        return storable(exact, weight)
 
 
 def _new_bias(bias: Array | None, affine: Affine, count: int, like: Array) -> Array | None:
@@ -60,6 +67,9 @@ def _rewrite(
     weights, biases = float_array(weight), float_array(bias)
     if weights is None or (bias is not None and biases is None):
         return None
+    # A normalization may keep its weights in a narrower type than its data.
+    if node.op.kind.endswith("Normalization") and not _is_as_wide(weights, node.output):
+        return None
     if any(part is not None and part.size not in (1, count) for part in (affine.scale, affine.shift)):
         return None
     if biases is not None and node.attribute("beta", 1) != 1:
@@ -70,17 +80,23 @@ def _rewrite(
         return None
     consumed = [*affine.sources, *([bias] if bias else []), *([weight] if affine.scale is not None else [])]
     new_bytes = (0 if new_bias is None else new_bias.nbytes) + (0 if affine.scale is None else weights.nbytes)
-    if not build.allowance.allows(new_bytes, consumed):
+    if not build.budget.allows(new_bytes, consumed):
         return None
     new_weight = (
         weight if affine.scale is None else scaled(weights, spread(np.broadcast_to(affine.scale, count)))
     )
     if new_weight is None:
         return None
+    build.budget.spend(new_bytes, consumed)
     if node.op.kind == "MatMul" and new_bias is not None:
         return build.op("Add", build.like(node, node.inputs[0], new_weight), new_bias)
     unscaled = {"beta": None} if node.attribute("beta", 1) != 1 else {}
     return build.like(node, node.inputs[0], new_weight, new_bias, *node.inputs[3:], **unscaled)
+
+
+def _is_as_wide(weights: Array, output: Value) -> bool:
+    dtype = DTYPES.get(output.type.elem_type)
+    return dtype is not None and weights.itemsize >= dtype.itemsize
 
 
 def _into_conv(node: Node, affine: Affine, build: Builder) -> Value | None:

@@ -8,23 +8,22 @@ from collections.abc import Iterator
 from operator import attrgetter
 
 import numpy as np
-from onnx import AttributeProto, GraphProto, TensorProto, ValueInfoProto, helper
+from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, helper
 
 from burnish import kernels
 from burnish.pipeline.errors import ConversionError
-from burnish.pipeline.graph import sizes
 from burnish.pipeline.graph.model import Model
 from burnish.pipeline.graph.nodes import Graph, Node, Value
 from burnish.pipeline.graph.tensor import Tensor
-from burnish.pipeline.graph.types import TensorType
 from burnish.pipeline.io.read.functions import FunctionKey
 from burnish.pipeline.io.read.ordering import Dependencies
 from burnish.pipeline.io.read.stored import StoredModel
 from burnish.pipeline.io.read.tensors import read_tensor
 from burnish.pipeline.io.wire import tags
 from burnish.pipeline.io.wire.chunks import Chunk, inline_tensor, nested
-from burnish.pipeline.io.wire.fields import Ints, Span, field, parse, prefix
-from burnish.pipeline.io.write.naming import settle_names
+from burnish.pipeline.io.wire.fields import Ints, Span, field, prefix
+from burnish.pipeline.io.write.annotations import correct_output_shapes, value_infos
+from burnish.pipeline.io.write.naming import fits_constant_node, settle_names
 from burnish.pipeline.io.write.reorder import Reorderer
 from burnish.pipeline.options import Order
 
@@ -47,7 +46,9 @@ class Writer:
         self._stored = stored
         self._order = order
         self._graphs = list(model.graph.walk())
-        settle_names(model, self._graphs)
+        self._invented = settle_names(model, self._graphs)
+        for graph in self._graphs:
+            correct_output_shapes(graph)
         self._nodes: dict[Graph, list[Node]] = {}
         self.levels: dict[Graph, Ints] = {}
         self._arrange(model.graph)
@@ -126,6 +127,12 @@ class Writer:
     def _graph(self, graph: Graph, placements: Placements) -> list[Chunk]:
         chunks: list[Chunk] = []
         records: list[bytes] = []
+        initializers = []
+        for value, tensor in self._weights[graph]:
+            if self._is_constant_node(value, graph):
+                chunks += _constant_node(tensor, value.name or "", placements)
+            else:
+                initializers.append((value, tensor))
         for node in self._nodes[graph]:
             encoded = _encode_node(node)
             if node.subgraphs:
@@ -138,7 +145,7 @@ class Writer:
                     chunks.append(b"".join(records))
                     records = []
         chunks += (b"".join(records), graph.header.SerializeToString())
-        for value, tensor in self._weights[graph]:
+        for value, tensor in initializers:
             chunks += nested(tags.GRAPH_INITIALIZER, _encode_tensor(tensor, value.name or "", placements))
             if self._model.header.ir_version < 4:
                 listed = helper.make_tensor_value_info(value.name or "", tensor.elem_type, tensor.shape)
@@ -157,12 +164,19 @@ class Writer:
             yield from nested(tags.NODE_ATTRIBUTE, chunks)
 
     def _annotations(self, graph: Graph) -> Iterator[bytes]:
-        """The stored value_info of the values that remain, unless it contradicts what was derived."""
-        computed = (value for node in self._nodes[graph] for value in node.outputs)
-        for value in (*computed, *(value for value, _ in self._weights[graph])):
-            encoded = graph.value_info.get(value.name or "")
-            if encoded is not None and not _contradicts(parse(ValueInfoProto, encoded), value.type):
-                yield field(tags.GRAPH_VALUE_INFO, bytes(encoded))
+        computed = [value for node in self._nodes[graph] for value in node.outputs]
+        weights = [value for value, _ in self._weights[graph]]
+        for encoded in value_infos(graph, computed, weights, self._invented):
+            yield field(tags.GRAPH_VALUE_INFO, encoded)
+
+    def _is_constant_node(self, value: Value, graph: Graph) -> bool:
+        """Before IR version 4 an initializer is also an input, so a model that had none gets none."""
+        is_listed = self._model.header.ir_version < 4 and value not in graph.defaults
+        return (
+            is_listed
+            and not len(self._stored.graph.initializer_ids)
+            and fits_constant_node(value, self._model)
+        )
 
 
 def _encode_node(node: Node) -> bytes:
@@ -179,6 +193,13 @@ def _encode_node(node: Node) -> bytes:
     return b"".join(parts)
 
 
+def _constant_node(tensor: Tensor, name: str, placements: Placements) -> list[Chunk]:
+    head = NodeProto(op_type="Constant", name=f"{name}/Constant", output=[name]).SerializeToString()
+    attribute = AttributeProto(name="value", type=AttributeProto.TENSOR).SerializeToString()
+    content = nested(tags.ATTRIBUTE_TENSOR, _encode_tensor(tensor, name, placements))
+    return nested(tags.GRAPH_NODE, [head, *nested(tags.NODE_ATTRIBUTE, [attribute, *content])])
+
+
 def _encode_tensor(tensor: Tensor, name: str, placements: Placements) -> list[Chunk]:
     if (entries := placements.get(tensor)) is None:
         return inline_tensor(tensor, name)
@@ -187,16 +208,3 @@ def _encode_tensor(tensor: Tensor, name: str, placements: Placements) -> list[Ch
     for key, value in entries:
         described.external_data.add(key=key, value=value)
     return [described.SerializeToString()]
-
-
-def _contradicts(annotation: ValueInfoProto, derived: TensorType) -> bool:
-    tensor = annotation.type.tensor_type
-    if derived.elem_type and tensor.elem_type != derived.elem_type:
-        return True
-    if derived.shape is None or not tensor.HasField("shape"):
-        return False
-    dims = tensor.shape.dim
-    return len(dims) != len(derived.shape) or any(
-        dim.HasField("dim_value") and dim.dim_value != size and not sizes.is_opaque(size)
-        for dim, size in zip(dims, derived.shape, strict=True)
-    )

@@ -8,8 +8,9 @@
     ONNX text of the result, or the word `stays` for a near miss
 
 A constant is written where it is read: `[0, -1]` and `3` are int64, `0.5` is float32, `0.5h` is float16,
-`true` is bool, and `W[8, 4]` is a random float32 weight, positive if spelled `P[8, 4]`. In a result, a
-weight stands for any constant of its shape, and attributes that are not mentioned may have any value.
+`true` is bool, and `W[8, 4]` is a random float32 weight, positive if spelled `P[8, 4]`. `T[4, 8]` is the
+transpose of the case's first constant. In a result, a weight stands for any constant of its shape, and
+attributes that are not mentioned may have any value.
 """
 
 import ast
@@ -22,7 +23,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 _ARGUMENTS = re.compile(r"\(([^()]*)\)(?=$| <)", re.MULTILINE)
-_LITERAL = re.compile(r"\[\[.*?\]\]+(?=,\s\w|$)|[WP]?\[.*?\]|(?<![\w.])-?\d[\d.e-]*h?|\btrue\b|\bfalse\b")
+_LITERAL = re.compile(r"\[\[.*?\]\]+(?=,\s\w|$)|[WPT]?\[.*?\]|(?<![\w.])-?\d[\d.e-]*h?|\btrue\b|\bfalse\b")
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class Case:
     title: str
     before: onnx.ModelProto
     after: onnx.ModelProto | None
+    text: str
+    """The case as it is written, without its heading."""
 
 
 def read_cases():
@@ -40,14 +43,19 @@ def read_cases():
                 r"(.*?)\n(?:opset (\d+)\n)?(\(.*?)\n(.*)\n=>\s(.*?)\s*", block, re.DOTALL
             ).groups()
             result = None if after == "stays" else build(inputs, after, opset)
-            yield Case(*heading.split(": ", 1), build(inputs, before, opset), result)
+            yield Case(
+                *heading.split(": ", 1),
+                build(inputs, before, opset),
+                result,
+                block.partition("\n")[2].strip(),
+            )
 
 
 def build(inputs, nodes, opset):
     constants = {}
 
     def name_of(literal):
-        name = f"{'weight' if literal[0][0] in 'WP' else 'constant'}{len(constants)}"
+        name = f"{'weight' if literal[0][0] in 'WPT' else 'constant'}{len(constants)}"
         constants[name] = _array(literal[0], len(constants))
         return name
 
@@ -64,6 +72,8 @@ def build(inputs, nodes, opset):
 
 
 def _array(literal, seed):
+    if literal[0] == "T":
+        return _array(f"W{ast.literal_eval(literal[1:])[::-1]}", 0).T
     if literal[0] in "WP":
         weight = np.random.default_rng(seed).standard_normal(ast.literal_eval(literal[1:]), np.float32)
         return weight if literal[0] == "W" else abs(weight) + np.float32(0.5)
