@@ -1,8 +1,9 @@
 """Digests of all that affects a result, by which a stored one is known to be up to date."""
 
-import inspect
+
 import json
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Sequence
 from functools import cache
 from pathlib import Path
 
@@ -10,38 +11,58 @@ from blake3 import blake3
 
 from burnish import kernels, pipeline
 from burnish.pipeline.driver.job import Job
-from burnish.pipeline.io.read.stored import digest_of
+from burnish.pipeline.driver.stored_files import digest_of_files
 from burnish.pipeline.options import FLOAT16_VARIANTS, QUANTIZED_VARIANTS, Variant
 from burnish.pipeline.passes.catalog import select_passes
-from burnish.pipeline.passes.definition import GraphPass, NodePass, Pass
+from burnish.pipeline.passes.definition import Pass
 
 _NOT_OF_THE_MAIN_RESULT = {"verify_inputs", "variants", "calibration", "max_error", "fp16_io"}
-_OF_EVERY_VARIANT = {"target", "order", "external_data", "max_error", "latency"}
+_OF_EVERY_VARIANT = {
+    *("target", "order", "external_data", "max_error", "latency"),
+    *("verify", "require_verified", "rtol", "atol"),
+}
 
 
-def fingerprint(job: Job, source_digest: str) -> str:
-    """That of the main result."""
+def fingerprint(job: Job, source_digest: str, inputs: Sequence[str] | None = None) -> str:
+    """That of the main result. `inputs` stand in for the digests of the job's files, as stamps can."""
     options = job.options
     return _digest(
         source=source_digest,
         options=options.model_dump(mode="json", exclude=_NOT_OF_THE_MAIN_RESULT),
         fp16_io=options.fp16 and options.fp16_io,
-        inputs=sorted(_file_digests(job.inputs)),
+        inputs=sorted(_file_digests(job.inputs) if inputs is None else inputs),
         passes=[(each.name, _code_of(each)) for each in select_passes(options, job.own_passes)],
         side_file=job.side_file_names.get(None),
     )
 
 
-def variant_fingerprint(job: Job, variant: Variant, parent_digest: str) -> str:
+def variant_fingerprint(
+    job: Job,
+    variant: Variant,
+    parent_digest: str,
+    inputs: Sequence[str] | None = None,
+    calibration: Sequence[str] | None = None,
+) -> str:
+    if variant not in QUANTIZED_VARIANTS:
+        calibration = []
     return _digest(
         variant=variant,
         parent=parent_digest,
         options=job.options.model_dump(mode="json", include=_OF_EVERY_VARIANT),
         fp16_io=variant in FLOAT16_VARIANTS and job.options.fp16_io,
-        calibration=_file_digests(job.calibration) if variant in QUANTIZED_VARIANTS else [],
-        inputs=sorted(_file_digests(job.inputs)),
+        calibration=_file_digests(job.calibration) if calibration is None else calibration,
+        inputs=sorted(_file_digests(job.inputs) if inputs is None else inputs),
         side_file=job.side_file_names.get(variant),
     )
+
+
+def sort_fingerprint(job: Job, source_digest: str) -> str:
+    return _digest(sorted=source_digest, order=job.options.order, side_file=job.side_file_names.get(None))
+
+
+def copy_fingerprint(original_fingerprint: str | None, name: str) -> str:
+    """That of a result which is stored again under a second name."""
+    return _digest(copy_of=original_fingerprint, name=name)
 
 
 def _digest(**causes: object) -> str:
@@ -49,23 +70,27 @@ def _digest(**causes: object) -> str:
 
 
 def _file_digests(files: Iterable[Path]) -> list[str]:
-    return [digest_of([], [file]) for file in files]
+    return [digest_of_files([file]) for file in files]
 
 
 @cache
 def _own_code() -> str:
     """Two builds with one version number may give different results."""
-    folders = [Path(package.__path__[0]) for package in (kernels, pipeline)]
-    return digest_of(file.read_bytes() for folder in folders for file in sorted(folder.rglob("*.py")))
+    return "".join(_code_in(package.__name__) for package in (kernels, pipeline))
 
 
 def _code_of(each: Pass) -> str:
-    """A digest of the module that defines a user's pass."""
-    module = inspect.getmodule(each.rule) if isinstance(each, NodePass | GraphPass) else None
-    path = getattr(module, "__file__", None)
-    return "" if module is None or path is None or module.__name__.startswith("burnish.") else _module(path)
+    """A digest of the package or lone module that defines a user's pass."""
+    rule = getattr(each, "rule", None)
+    module = getattr(rule, "__module__", None)
+    top = (module or "burnish").partition(".")[0]
+    return "" if top == "burnish" else _code_in(top)
 
 
 @cache
-def _module(path: str) -> str:
-    return digest_of([], [Path(path)]) if Path(path).is_file() else ""
+def _code_in(name: str) -> str:
+    module = sys.modules.get(name)
+    folders = [Path(folder) for folder in getattr(module, "__path__", ())]
+    files = [file for folder in folders for pattern in ("*.py", "*.cu") for file in sorted(folder.rglob(pattern))]
+    lone = Path(getattr(module, "__file__", None) or "")
+    return digest_of_files(files or filter(Path.is_file, [lone]))

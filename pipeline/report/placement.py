@@ -1,0 +1,20 @@
+"""What a report says of the files that a batch has stored."""
+
+from pydantic import Field
+
+from burnish.pipeline.report.record import Record
+
+
+class Placement(Record):
+    """Lets a later batch know a result, and that it is up to date, without reading it or its source."""
+
+    batch: str
+    """The batch that made the result."""
+    name: str
+    """The result's path under the destination."""
+    origin: str
+    """A digest of the source's path or URL, by which `--prune` finds the source without revealing it."""
+    shortcut: str
+    """The fingerprint, taken over the stamps of the job's files in place of their contents."""
+    stamps: dict[str, str] = Field(default_factory=dict)
+    """For the model and each side file, what its store said of it when it was stored, such as its ETag."""
