@@ -13,7 +13,9 @@ OTHER_REPORT_SUFFIX = ".report.json"
 
 _NAMED_BY_CONTENTS = re.compile(r"[0-9a-f]{32}\.data")
 _SAMPLE_INPUTS = re.compile(r"(.*)\.([0-9]+)\.npz", re.IGNORECASE | re.DOTALL)
-_READY_MADE = re.compile(r"(.+)_(?:fp16|int8|uint8|quantized|q4|q4f16|bnb4)(\.onnx)", re.IGNORECASE | re.DOTALL)
+_READY_MADE = re.compile(
+    r"(.+)_(?:fp16|int8|uint8|quantized|q4|q4f16|bnb4)(\.onnx)", re.IGNORECASE | re.DOTALL
+)
 CALIBRATION_SUFFIX = ".calibration"
 
 
@@ -47,7 +49,9 @@ def sample_inputs(model: str, siblings: Iterable[str]) -> list[str]:
 
 
 def sample_inputs_by_stem(names: Iterable[str]) -> dict[str, list[str]]:
-    matches = sorted(filter(None, map(_SAMPLE_INPUTS.fullmatch, names)), key=lambda match: (int(match[2]), match[0]))
+    matches = sorted(
+        filter(None, map(_SAMPLE_INPUTS.fullmatch, names)), key=lambda match: (int(match[2]), match[0])
+    )
     found: dict[str, list[str]] = {}
     for match in matches:
         found.setdefault(match[1], []).append(match[0])

@@ -1,6 +1,5 @@
 """Digests of all that affects a result, by which a stored one is known to be up to date."""
 
-
 import json
 import sys
 from collections.abc import Iterable, Sequence
@@ -91,6 +90,8 @@ def _code_of(each: Pass) -> str:
 def _code_in(name: str) -> str:
     module = sys.modules.get(name)
     folders = [Path(folder) for folder in getattr(module, "__path__", ())]
-    files = [file for folder in folders for pattern in ("*.py", "*.cu") for file in sorted(folder.rglob(pattern))]
+    files = [
+        file for folder in folders for pattern in ("*.py", "*.cu") for file in sorted(folder.rglob(pattern))
+    ]
     lone = Path(getattr(module, "__file__", None) or "")
     return digest_of_files(files or filter(Path.is_file, [lone]))
