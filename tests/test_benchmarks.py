@@ -16,7 +16,8 @@ from benchmarks.parts.models import Figures, Model
 from benchmarks.processes import Child, Timing, time_command
 from benchmarks.samples import fault_in, outputs, samples
 from benchmarks.settings import ROOT, Settings
-from burnish.pipeline.driver.sorting import sort_file
+from burnish.pipeline.driver.local_files import sort_into
+from burnish.pipeline.driver.local_results import Output
 from burnish.pipeline.options import Options
 
 
@@ -28,7 +29,7 @@ def test_an_awkward_graph_is_valid(shape):
 def test_the_huge_graph_is_valid_once_sorted_and_not_before(tmp_path):
     source, result = tmp_path / "source.onnx", tmp_path / "result.onnx"
     hugegraph.write(source, 1003)
-    sort_file(source, result, Options(), device="cpu")
+    sort_into(source, Output(result), Options(), "cpu")
     onnx.checker.check_model(result, full_check=True)
     assert len(onnx.load(result).graph.node) == 1003
     assert hugegraph.is_sorted(result, 1003)

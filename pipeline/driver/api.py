@@ -5,6 +5,7 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Iterable
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -12,25 +13,28 @@ from typing import Any, cast, get_args
 
 import onnx
 
-from burnish.pipeline.driver.convert import convert, derive_variants
+from burnish.pipeline.driver.convert import convert_with_variants
 from burnish.pipeline.driver.given_inputs import with_inputs_as_files
 from burnish.pipeline.driver.job import Job, Made
 from burnish.pipeline.driver.local_files import convert_file
-from burnish.pipeline.driver.publishing import publish, staging_folder
+from burnish.pipeline.driver.local_results import Output
+from burnish.pipeline.driver.scratch import owned_folder
 from burnish.pipeline.errors import ConversionError, OptionError, about
-from burnish.pipeline.file_names import variant_name
 from burnish.pipeline.io.write.in_memory import write_source
-from burnish.pipeline.options import Device, Options, checked_options
+from burnish.pipeline.options import Device, Options, Variant, checked_options
 from burnish.pipeline.passes.definition import Pass
 from burnish.pipeline.report import Report
+
+_FOLDER_PREFIX = "burnish-result-"
 
 
 class _TemporaryFolder:
     """It is removed with the last result that waits in it."""
 
     def __init__(self) -> None:
-        self.path = Path(tempfile.mkdtemp(prefix="burnish-"))
-        self.remove = weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
+        holder = ExitStack()
+        self.path = holder.enter_context(owned_folder(Path(tempfile.gettempdir()), _FOLDER_PREFIX))
+        self.remove = weakref.finalize(self, holder.close)
 
 
 class Result:
@@ -48,16 +52,21 @@ class Result:
         """A copy in memory, with all its weights. Changing it does not change what `save` writes."""
         return onnx.load(self._staged.path, format="protobuf")
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the model to `path`, with its side file, its report and its variants beside it."""
-        target, staged = Path(path).expanduser(), self._staged
-        with staging_folder(target) as folder:
-            for name in (staged.path.name, *staged.side_files):
-                shutil.copyfile(staged.path.with_name(name), folder / name)
-            publish(replace(staged, path=folder / staged.path.name), self.report, target, self._source)
-        for variant in self.report.options.variants:
-            if variant in self.variants:
-                self.variants[variant].save(variant_name(str(target), variant))
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Write the model to `path`, with its side file, its report and its variants beside it.
+
+        Of the other files that are there, only burnish's own results are replaced, unless `overwrite` is set.
+        """
+        output = Output(Path(path).expanduser(), self._source, overwrite=overwrite)
+        variants = {name: self.variants[name] for name in get_args(Variant) if name in self.variants}
+        with output.staging(variants) as folder:
+            output.publish(self._copy(folder), {name: each._copy(folder) for name, each in variants.items()})
+
+    def _copy(self, parent: Path) -> Made:
+        staged, folder = self._staged, Path(tempfile.mkdtemp(dir=parent))
+        for name in (staged.path.name, *staged.side_files):
+            shutil.copyfile(staged.path.with_name(name), folder / name)
+        return Made(replace(staged, path=folder / staged.path.name), self.report)
 
 
 class VariantError(ConversionError):
@@ -80,7 +89,7 @@ def optimize(
     Args:
         model: A path, or a model in memory, which is left unchanged.
         passes: Your own passes, which run after the built-in ones.
-        device: Where to sort the graph: "auto", "cpu" or "cuda".
+        device: Where to sort the graph and to calibrate variants: "auto", "cpu" or "cuda".
         options: The conversion options, such as `verify=False` or `dims={"batch": 1}`.
     """
     if not isinstance(model, str | os.PathLike | onnx.ModelProto):
@@ -91,18 +100,16 @@ def optimize(
         chosen = _checked(options, device, folder.path)
         with about(name):
             path = source or write_source(cast(onnx.ModelProto, model), folder.path / "source")
-            job = Job.local(path, chosen, device, passes)
-            made = convert(job, folder.path)
-            variants = dict(derive_variants(job, made, chosen.variants, folder.path))
+            main, variants, failure = convert_with_variants(
+                Job.local(path, chosen, device, passes), folder.path
+            )
     except BaseException:
         folder.remove()
         raise
-    result = Result(made, folder, source)
-    result.variants = {
-        key: Result(each, folder, source) for key, each in variants.items() if isinstance(each, Made)
-    }
-    if failures := [str(each) for each in variants.values() if not isinstance(each, Made)]:
-        raise VariantError(f"{name}: {'; '.join(failures)}", result)
+    result = Result(main, folder, source)
+    result.variants = {variant: Result(each, folder, source) for variant, each in variants.items()}
+    if failure:
+        raise VariantError(f"{name}: {failure}", result)
     return result
 
 
@@ -112,13 +119,14 @@ def optimize_file(
     *,
     passes: Iterable[Pass] = (),
     device: Device = "auto",
+    overwrite: bool = False,
     **options: Any,
 ) -> Report:
     """Like `optimize(source).save(target)`, with no copy of the result in the temporary folder."""
-    with tempfile.TemporaryDirectory(prefix="burnish-") as folder:
-        chosen = _checked(options, device, Path(folder))
+    with owned_folder(Path(tempfile.gettempdir()), _FOLDER_PREFIX) as folder:
+        chosen = _checked(options, device, folder)
         paths = Path(source).expanduser(), Path(target).expanduser()
-        return convert_file(*paths, chosen, device=device, own_passes=passes)
+        return convert_file(*paths, chosen, device=device, own_passes=passes, overwrite=overwrite)
 
 
 def _checked(options: dict[str, Any], device: Device, folder: Path) -> Options:

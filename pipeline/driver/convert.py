@@ -39,6 +39,15 @@ def convert(job: Job, folder: Path) -> Made:
         return _finished(made, job, stopwatch)
 
 
+def convert_with_variants(job: Job, folder: Path) -> tuple[Made, dict[Variant, Made], str | None]:
+    """The main result, the variants that could be made, and why the others could not."""
+    main = convert(job, folder)
+    outcomes = dict(derive_variants(job, main, job.options.variants, folder))
+    failures = [str(each) for each in outcomes.values() if not isinstance(each, Made)]
+    variants = {variant: each for variant, each in outcomes.items() if isinstance(each, Made)}
+    return main, variants, "; ".join(failures) or None
+
+
 def derive_variants(
     job: Job, parent: Made, variants: Iterable[Variant], folder: Path
 ) -> Iterator[tuple[Variant, Made | BurnishError]]:

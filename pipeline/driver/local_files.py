@@ -1,30 +1,48 @@
-"""Converting one local file into another."""
+"""Converting or sorting one local file into another."""
 
 from collections.abc import Iterable
 from pathlib import Path
 
-from burnish.pipeline.driver.convert import convert, derive_variants
-from burnish.pipeline.driver.job import Job, Made
-from burnish.pipeline.driver.publishing import publish, staging_folder
+from burnish.pipeline.driver import sorting
+from burnish.pipeline.driver.job import Job
+from burnish.pipeline.driver.local_results import Output, Published
 from burnish.pipeline.errors import ConversionError, about
-from burnish.pipeline.file_names import variant_name
 from burnish.pipeline.options import Device, Options
 from burnish.pipeline.passes.definition import Pass
 from burnish.pipeline.report import Report
 
 
+def convert_into(
+    source: Path, output: Output, options: Options, device: Device, own_passes: Iterable[Pass] = ()
+) -> tuple[Published, str | None]:
+    """Store the result and every variant that can be made. Also returns why the others could not."""
+    from burnish.pipeline.driver.convert import convert_with_variants
+
+    with about(source.name), output.staging(options.variants) as folder:
+        main, variants, failure = convert_with_variants(
+            Job.local(source, options, device, own_passes), folder
+        )
+        return output.publish(main, variants), failure and f"{source.name}: {failure}"
+
+
 def convert_file(
-    source: Path, target: Path, options: Options, *, device: Device = "auto", own_passes: Iterable[Pass] = ()
+    source: Path,
+    target: Path,
+    options: Options,
+    *,
+    device: Device = "auto",
+    own_passes: Iterable[Pass] = (),
+    overwrite: bool = False,
 ) -> Report:
-    """Write the result to `target`, its side file beside it, and the report last."""
-    with about(source.name), staging_folder(target) as folder:
-        job = Job.local(source, options, device, own_passes)
-        made = convert(job, folder)
-        variants = dict(derive_variants(job, made, options.variants, folder))
-        publish(made.staged, made.report, target, source)
-        for variant, each in variants.items():
-            if isinstance(each, Made):
-                publish(each.staged, each.report, Path(variant_name(str(target), variant)), source)
-        if failures := [str(each) for each in variants.values() if not isinstance(each, Made)]:
-            raise ConversionError("; ".join(failures))
-    return made.report
+    """Write the result to `target`. A variant that fails raises its error once its sisters are stored."""
+    output = Output(target, source, overwrite=overwrite)
+    published, failure = convert_into(source, output, options, device, own_passes)
+    if failure:
+        raise ConversionError(failure)
+    return published.report
+
+
+def sort_into(source: Path, output: Output, options: Options, device: Device = "auto") -> Published:
+    """Store the sorted model, or an edge list's order and levels."""
+    with about(source.name), output.staging() as folder:
+        return output.publish(sorting.sort(Job(source, options, device=device), folder))

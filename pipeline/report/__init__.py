@@ -6,6 +6,7 @@ from pydantic import Field, field_validator
 
 from burnish.pipeline.options import Options, Target, Variant
 from burnish.pipeline.report.fidelity import Fidelity
+from burnish.pipeline.report.placement import Placement
 from burnish.pipeline.report.record import Record
 from burnish.pipeline.report.verification import Verification
 from burnish.pipeline.version import VERSION
@@ -83,6 +84,8 @@ class Report(Record):
     fidelity: Fidelity | None = None
     runtime: Runtime | None = None
     latency: Latency | None = None
+    placement: Placement | None = None
+    """How a batch knows its own result again without reading it."""
     sort: Sorting
     seconds: dict[str, float]
     """Time per stage."""

@@ -67,6 +67,45 @@ def test_explain_prints_each_rewrite(burnish, model):
     assert "Unverified" in shown
 
 
+def test_a_home_folder_is_expanded(burnish, model, monkeypatch):
+    monkeypatch.setenv("HOME", str(Path.cwd()))
+    burnish("optimize", f"~/{model}", "~/out.onnx", "--no-verify")
+    assert operators("out.onnx") == ["Relu"]
+
+
+def test_an_edge_list_is_not_replaced_by_its_order_unless_it_is_named(burnish):
+    np.savez("edges.npz", src=[1], dst=[0])
+    assert "edges.npz" in burnish("sort", "edges.npz", ".", status=1).stderr
+    assert sorted(np.load("edges.npz")) == ["dst", "src"]
+    burnish("sort", "edges.npz", ".", "--overwrite")
+    assert sorted(np.load("edges.npz")) == ["levels", "order"]
+
+
+def test_variants_and_latency_are_shown_and_stored(burnish):
+    arguments = ("optimize", MODELS / "exported/resnet_dy.onnx", "m.onnx", "--variant", "fp16", "--latency")
+    shown = rows(burnish(*arguments))
+    stored = json.loads(Path("m_fp16.onnx.json").read_text())
+    [row] = [row for row in shown if row.startswith("m_fp16.onnx")]
+    assert row.endswith(f"% {stored['latency']['ratio']:.2f}")
+    assert 0 < stored["fidelity"]["error"] < 0.01
+    assert stored["latency"]["original_seconds"] > 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "cause"),
+    [
+        (["absent.onnx"], 1, "no such file"),
+        (["--opset", "0", "m"], 2, "--opset 0"),
+        (["--typo", "m"], 2, "--typo"),
+    ],
+)
+def test_an_error_is_json_too(burnish, arguments, status, cause):
+    assert (
+        cause
+        in json.loads(burnish("optimize", *arguments, "out.onnx", "--json", status=status).stdout)["error"]
+    )
+
+
 @pytest.mark.parametrize("folder", ["there", "not yet there/"])
 def test_a_folder_receives_the_model_under_its_name(burnish, model, folder):
     Path("there").mkdir()

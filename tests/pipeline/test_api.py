@@ -37,6 +37,29 @@ def test_a_model_in_memory_is_left_unchanged():
     assert result.report.verification.runs >= 2
 
 
+def test_verify_inputs_may_be_arrays():
+    model = two_layers()
+    [port] = model.graph.input
+    feed = {port.name: np.ones([size.dim_value or 3 for size in port.type.tensor_type.shape.dim])}
+    alone, both = (burnish.optimize(model, verify_inputs=given).report for given in (feed, [feed, feed]))
+    assert alone.options.verify_inputs == ("verify_inputs.0.npz",)
+    assert {"verify_inputs.0.npz", "verify_inputs.1.npz"} <= set(both.verification.inputs)
+
+
+def test_a_source_that_is_replaced_during_its_job_gives_no_result(tmp_path):
+    source = tmp_path / "m.onnx"
+    onnx.save(two_layers(), source)
+
+    @burnish.graph_pass()
+    def replace_the_source(graph, build):
+        onnx.save(two_layers(), tmp_path / "new")
+        (tmp_path / "new").replace(source)
+
+    with pytest.raises(burnish.BurnishError, match="changed while it was being read"):
+        burnish.optimize_file(source, tmp_path / "out.onnx", passes=[replace_the_source], verify=False)
+    assert list(tmp_path.iterdir()) == [source]
+
+
 def test_a_result_can_be_saved_again_and_again_even_over_its_source(tmp_path):
     onnx.save(two_layers(), tmp_path / "m.onnx")
     result = burnish.optimize(str(tmp_path / "m.onnx"), verify=False)

@@ -36,6 +36,7 @@ JsonFlag = Annotated[
     bool, flag("--json", "Print one JSON object on standard output.", callback=_note_json, is_eager=True)
 ]
 DeviceFlag = Annotated[Device, flag("--device", "Where graphs are sorted and variants are calibrated.")]
+OverwriteFlag = Annotated[bool, flag("--overwrite", "Also replace files that are not burnish's own results.")]
 OrderFlag = Annotated[Order, _conversion("order", "--order")]
 
 
@@ -56,7 +57,8 @@ def _options_from_flags(
     fp16: Annotated[bool, _conversion("fp16", "--fp16")] = False,
     outputs: Annotated[list[str] | None, _conversion("outputs", "--outputs", "A,B")] = None,
     freeze_initializers: Annotated[bool, _conversion("freeze_initializers", "--freeze-initializers")] = False,
-    order: OrderFlag = "keep",
+    order: OverwriteFlag = Annotated[bool, flag("--overwrite", "Also replace files that are not burnish's own results.")]
+OrderFlag = "keep",
     skip: Annotated[list[str] | None, _conversion("skip", "--skip", "PASS")] = None,
     only: Annotated[list[str] | None, _conversion("only", "--only", "PASS")] = None,
     enable: Annotated[list[str] | None, _conversion("enable", "--enable", "PASS")] = None,
