@@ -11,7 +11,10 @@ from burnish.pipeline.spelling import suggestion
 
 
 def pin_sizes(graph: Graph, shapes: Mapping[str, tuple[int, ...]], dims: Mapping[str, int]) -> None:
-    """A named size that one input pins is pinned wherever the interface has that name."""
+    """A named size that one input pins is pinned in every input that has that name.
+
+    An output gets its sizes from `state_output_sizes`, since exporters give one name to sizes that differ.
+    """
     declared = {port.name: port for port in graph.header.input}
     names = dict.fromkeys(filter(None, (size_name(dim) for port in declared.values() for dim in _dims(port))))
     for name in dims:
@@ -23,7 +26,7 @@ def pin_sizes(graph: Graph, shapes: Mapping[str, tuple[int, ...]], dims: Mapping
         if name not in declared:
             raise ConversionError(f"the model has no input {name!r}{suggestion(name, declared)}")
         _pin_input(declared[name], shape, pins)
-    for port in (*graph.header.input, *graph.header.output):
+    for port in graph.header.input:
         for dim in _dims(port):
             if size_name(dim) in pins:
                 dim.dim_value = pins[size_name(dim)]

@@ -30,5 +30,8 @@ def complete(model: Model, options: Options) -> list[str]:
         interface.declare_outputs(model.graph)
     if options.pins_sizes:
         pinning.state_output_sizes(model.graph)
-    hint = interface.overridable_weights_hint(model.graph)
-    return [hint] if hint else []
+    warnings = [
+        opset.shortfall(model, options.opset or 0),
+        interface.overridable_weights_hint(model.graph),
+    ]
+    return [warning for warning in warnings if warning]

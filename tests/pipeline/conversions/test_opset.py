@@ -4,7 +4,6 @@ import pytest
 from onnx import helper, numpy_helper
 
 import burnish
-from burnish.pipeline.conversions import adapter
 from tests.pipeline.samples import (
     MODELS,
     converted,
@@ -106,7 +105,7 @@ def test_computed_and_outer_constants_become_attributes():
     }
 
 
-def test_what_the_converter_has_no_way_back_for_but_means_the_same():
+def test_operators_that_only_gained_options_go_down_as_they_are():
     text = """g (float[2, 4] x) => (float[2, 1] y, float[2, 3] z, int64[2] s)
         <float two = {2}, int64[2] parts = {1, 3}, float[4] k = {1, 2, 3, 4}> {
         a = Identity(x)
@@ -132,11 +131,12 @@ RESHAPE = """g (float[n, 2, 3] x) => (float[?, ?] y) <int64[1] six = {6}> {
 }"""
 
 
-def test_allowzero_goes_only_where_it_makes_no_difference():
+def test_a_reshape_without_allowzero_still_gives_empty_tensors():
     result = without_passes(parse(RESHAPE % "n, six", 18), opset=13).model
     assert run(result, x=normal(0, 2, 3))[0].shape == (0, 6)
-    with pytest.raises(burnish.ConversionError, match=r"Reshape.*allowzero"):
-        burnish.optimize(parse(RESHAPE % "six, n", 18), opset=13)
+    assert "Expand" not in operators(result)
+    result = without_passes(parse(RESHAPE % "six, n", 18), opset=13).model
+    assert run(result, x=normal(0, 2, 3))[0].shape == (6, 0)
 
 
 def test_cast_like_becomes_cast():
@@ -171,35 +171,19 @@ CALLS = """g (float[2, 3] x) => (float[2, 1] y) { a = local.Outer<k = 1>(x)  y =
     }"""
 
 
-def test_functions_are_converted_and_stay_functions():
-    result = without_passes(parse(CALLS % "Concat<axis: int = @k>(v, v)", 12), opset=18).model
-    assert [(each.name, opset(each)) for each in result.functions] == [("Outer", 18), ("Inner", 18)]
-    assert result.functions[1].doc_string == "sums"
-    assert operators(result) == {"Outer": 1, "Neg": 1}
-
-
-def test_functions_are_inlined_if_their_conversion_depends_on_the_caller():
+def test_functions_are_inlined_and_converted():
     result = without_passes(parse(CALLS % "Softmax<axis: int = @k>(v)", 12), opset=18).model
     assert not result.functions
     assert list(operators(result)) == ["LeakyRelu", "Softmax", "ReduceSum", "Neg"]
 
 
-def test_weights_never_reach_the_converter(monkeypatch):
-    sizes, convert = [], adapter._convert
-    monkeypatch.setattr(adapter, "_convert", lambda model, to: sizes.append(len(model)) or convert(model, to))
-    converted(two_layers(), opset=9)
-    assert 0 < max(sizes) < 1000
-
-
 @pytest.mark.parametrize(
     ("node", "source", "target", "cause"),
     [
-        ("Gelu(x)", 20, 17, "it first appears in opset 20"),
-        ("Softmax<axis = 0>(x)", 13, 12, "last axis only"),
+        ("Det(x)", 13, 10, "it first appears in opset 11"),
         ("ReduceMean(x, axes)", 18, 17, "must be constant"),
-        ("Pow(x, axes)", 15, 11, "takes no int64"),
-        ("Hardmax(x)", 13, 12, "has no rule"),
-        ("NoSuchThing(x)", 13, 14, "opset 13 does not define it"),
+        ('ScatterND<reduction = "max">(x, axes, x)', 18, 16, "came with opset 18"),
+        ("Cast<to = 16>(x)", 13, 12, "gives no bfloat16"),
     ],
 )
 def test_a_node_that_cannot_be_converted_is_named(node, source, target, cause):
@@ -212,7 +196,7 @@ def test_a_node_that_cannot_be_converted_is_named(node, source, target, cause):
 
 
 def test_a_node_that_is_cut_away_need_not_be_convertible():
-    model = parse("g (float[2] x) => (float[2] y) { a = Relu(x)  y = Gelu(a) }", 20)
+    model = parse("g (float[2] x) => (float[2] y) { a = Relu(x)  y = BitwiseNot(a) }", 20)
     assert operators(converted(model, opset=13, outputs=["a"]).model) == {"Relu": 1}
 
 
@@ -225,3 +209,79 @@ def test_a_model_without_standard_operators_gains_the_import():
     model = parse("g (float[1, 2] x) => (float[1, 2] y) { y = ai.onnx.ml.Binarizer(x) }")
     del model.opset_import[0]
     assert opset(converted(model, opset=onnx.defs.onnx_opset_version(), verify=False).model) > 20
+
+
+def test_a_function_is_converted_from_its_own_opset():
+    text = """g (float[2, 3, 4] x) => (float[2, 3, 4] y) { y = local.Old(x) }
+        <domain: "local", opset_import: ["": 11]> Old (v) => (z) { z = Softmax<axis = 1>(v) }"""
+    result = converted(parse(text, 13), opset=14, verify=False).model
+    np.testing.assert_allclose(run(result, x=normal(2, 3, 4))[0].sum((1, 2)), 1, rtol=1e-5)
+
+
+@pytest.mark.parametrize("verify", [False, True])
+def test_a_model_is_not_raised_into_an_opset_in_which_onnxruntime_cannot_load_it(verify):
+    model = parse("g (float[2] x) => (float[2] y) { noise = RandomNormalLike(x)  y = Add(x, noise) }", 15)
+    result = burnish.optimize(model, opset=23, verify=verify)
+    assert opset(result.model) == 21
+    assert any("opset 21, not 23" in text and "RandomNormalLike" in text for text in result.report.warnings)
+    assert run(result.model, x=normal(2))[0].shape == (2,)
+
+
+def test_an_operator_of_a_runtime_in_the_standard_domain_is_kept():
+    text = "g (float[2, 4] x) => (float[2, 4] y) { y = SimplifiedLayerNormalization(x, w) }"
+    result = burnish.optimize(parse(text, 14, w=normal(4)), opset=21, require_verified=True)
+    assert operators(result.model) == {"SimplifiedLayerNormalization": 1}
+
+
+RESIZE_11 = (
+    'y = Resize<mode = "nearest", coordinate_transformation_mode = "tf_half_pixel_for_nn", %s>(x, none, s)'
+)
+CHANGED_OPERATORS = [
+    ("y = Resize(x, s)", {"s": [1, 1, 0.6, 0.6]}, 10, 13),
+    ("y = Resize(x, s)", {"s": [1, 1, 0.6, 1.7]}, 10, 11),
+    ('y = Resize<mode = "linear">(x, s)', {"s": [1, 1, 0.6, 1.7]}, 10, 19),
+    ("y = Upsample(x, s)", {"s": [1, 1, 1.5, 2]}, 9, 10),
+    ("y = Upsample(x, s)", {"s": [1, 1, 1.5, 2]}, 9, 7),
+    ('y = Upsample<mode = "linear", scales = [1.0, 1.0, 2.0, 3.0]>(x)', {}, 7, 18),
+    (RESIZE_11 % 'nearest_mode = "floor"', {"none": [], "s": [1, 1, 2, 0.5]}, 11, 17),
+    (RESIZE_11 % 'nearest_mode = "round_prefer_floor"', {"none": [], "s": [1, 1, 1.5, 2]}, 11, 13),
+    ('y = Resize<axes = [3, -2]>(x, "", s)', {"s": [2, 3]}, 18, 9),
+    ("y = LayerNormalization(x, s)", {"s": range(7)}, 13, 17),
+    ("y = LayerNormalization(x, s)", {"s": range(7)}, 17, 11),
+    ("y = GroupNormalization<num_groups = 2>(x, s, s)", {"s": [1, 2]}, 18, 21),
+    ("y = GroupNormalization<num_groups = 2>(x, s, s)", {"s": [1, 2, 3, 4]}, 21, 18),
+    (
+        "y = MaxPool<kernel_shape = [2, 2], strides = [2, 2], pads = [1, 1, 1, 1], ceil_mode = 1>(x)",
+        {},
+        17,
+        23,
+    ),
+    (
+        "y = MaxPool<kernel_shape = [2, 2], strides = [2, 2], pads = [1, 0, 1, 0], ceil_mode = 1>(x)",
+        {},
+        22,
+        17,
+    ),
+    ("y = AveragePool<kernel_shape = [2, 2], strides = [2, 2], ceil_mode = 1>(x)", {}, 19, 9),
+    ("a, y = Split<axis = -1, num_outputs = 2>(x)", {}, 18, 10),
+    ("a, y = Split<axis = 0, num_outputs = 2>(x)", {}, 18, 11),
+    ("y = Softmax<axis = 1>(x)", {}, 13, 9),
+    ("y = Hardmax(x)", {}, 11, 13),
+    ("h = Cast<to = 10>(x)  c = Clip<min = 0.0, max = 1e9>(h)  y = Cast<to = 1>(c)", {}, 9, 13),
+    ("y = ImageScaler<scale = 2.0, bias = [1.0, 2.0, 3.0, 4.0]>(x)", {}, 8, 13),
+    ("y = Crop<border = [1, 2, 0, 1]>(x)", {}, 8, 13),
+    ("y = MeanVarianceNormalization<across_channels = 0>(x)", {}, 8, 11),
+    ("y = MeanVarianceNormalization<across_channels = 1, normalize_variance = 0>(x)", {}, 8, 11),
+]
+
+
+@pytest.mark.parametrize(("nodes", "constants", "source", "target"), CHANGED_OPERATORS)
+def test_operators_that_changed_give_the_same_values(nodes, constants, source, target):
+    weights = {name: np.array(elements, np.float32) for name, elements in constants.items()}
+    model = parse(f"g (float[n, 4, 5, 7] x) => (float[?, ?, ?, ?] y) {{ {nodes} }}", source, **weights)
+    result, x = (
+        without_passes(model, opset=target, verify=False).model,
+        np.round(normal(3, 4, 5, 7) * 256) / 256,
+    )
+    assert opset(result) == target
+    np.testing.assert_allclose(run(result, x=x)[0], run(model, x=x)[0], 1e-4, 1e-5, strict=True)
