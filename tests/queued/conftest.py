@@ -4,6 +4,7 @@ from contextlib import closing
 import pytest
 
 from tests.queued.fleet import Fleet, Machine
+from tests.queued.link import Link
 from tests.queued.servers import S3, Redis, isolated_environment
 from tests.tools import require
 
@@ -46,6 +47,13 @@ def s3(s3_server, no_real_fleet_or_store, monkeypatch):
     for name, value in s3_server.environment.items():
         monkeypatch.setenv(name, value)
     return s3_server
+
+
+@pytest.fixture
+def link(s3):
+    """A way to the S3 server that the test controls."""
+    with closing(Link(s3.port)) as link:
+        yield link
 
 
 @pytest.fixture(scope="session")

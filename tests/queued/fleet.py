@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import urllib.error
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,7 +13,7 @@ import psutil
 
 from burnish.workers.lifetime import die_with_parent
 from burnish.workers.submit.producer import submit
-from tests.queued.servers import isolated_environment, until
+from tests.queued.servers import DIRECT, isolated_environment, until
 
 BURNISH = [sys.executable, "-m", "burnish"]
 FAULTS = Path(__file__).parent / "faults"
@@ -124,6 +125,15 @@ def finish(process, status=0):
     assert process.returncode == status, stdout + stderr
     assert "Traceback" not in stdout + stderr, stderr
     return subprocess.CompletedProcess(process.args, status, stdout, stderr)
+
+
+def get(port, path):
+    """The status and the text with which a worker's monitoring port answers."""
+    try:
+        with DIRECT.open(f"http://127.0.0.1:{port}{path}", timeout=30) as answer:
+            return answer.status, answer.read().decode()
+    except urllib.error.HTTPError as error:
+        return error.code, ""
 
 
 def is_gone(pid):

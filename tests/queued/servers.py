@@ -1,5 +1,7 @@
-"""Real Redis and S3 servers on loopback, which can be killed and started again with their data."""
+"""Real Redis, S3 and Azure servers on loopback, which can be killed and started again with their data."""
 
+import base64
+import hmac
 import json
 import os
 import random
@@ -10,15 +12,18 @@ import urllib.error
 import urllib.request
 import uuid
 from contextlib import suppress
+from email.utils import formatdate
 
 import redis
-from obstore.store import S3Store
+from obstore.store import AzureStore, S3Store
 
 from burnish.workers.lifetime import die_with_parent
 
 ACCESS_KEY = "dummy-access-key"
 SECRET_KEY = "dummy-secret-key"
 PASSWORD = "dummy-redis-password"
+
+DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 _handed_out = set()
 
@@ -108,7 +113,8 @@ class S3(Server):
             for kind in ("", ".grpc")
         }
         self.filer = f"http://127.0.0.1:{ports['filer.port']}"
-        self.endpoint = f"http://127.0.0.1:{ports['s3.port']}"
+        self.port = ports["s3.port"]
+        self.endpoint = f"http://127.0.0.1:{self.port}"
         self.environment = {
             "AWS_ENDPOINT_URL": self.endpoint,
             "AWS_METADATA_ENDPOINT": self.endpoint,
@@ -136,10 +142,9 @@ class S3(Server):
 
     def answers(self):
         """A folder under the filer's /buckets is a bucket."""
-        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with suppress(Exception):
             with suppress(urllib.error.HTTPError):
-                direct.open(urllib.request.Request(f"{self.filer}/buckets/models/", method="POST"), timeout=5)
+                DIRECT.open(urllib.request.Request(f"{self.filer}/buckets/models/", method="POST"), timeout=5)
             # The first put makes a volume, and for some seconds after that the master takes no other.
             for _ in range(2):
                 self.store.put("ready", b"yes")
@@ -150,12 +155,56 @@ class S3(Server):
         return Prefix(self.store, uuid.uuid4().hex)
 
 
+class Azure(Server):
+    """Azurite's blob service, with the container `models`."""
+
+    ACCOUNT = "tests"
+
+    def __init__(self, program, folder):
+        port, key = free_port(), base64.b64encode(SECRET_KEY.encode()).decode()
+        self.endpoint = f"http://127.0.0.1:{port}/{self.ACCOUNT}"
+        self.environment = {
+            "AZURE_STORAGE_ENDPOINT": self.endpoint,
+            "AZURE_STORAGE_ACCOUNT_NAME": self.ACCOUNT,
+            "AZURE_STORAGE_ACCOUNT_KEY": key,
+        }
+        self.store = AzureStore(
+            "models",
+            endpoint=self.endpoint,
+            account_name=self.ACCOUNT,
+            account_key=key,
+            client_options={"allow_http": True},
+        )
+        flags = f"--blobHost 127.0.0.1 --blobPort {port} --disableTelemetry --inMemoryPersistence --silent"
+        accounts = f"AZURITE_ACCOUNTS={self.ACCOUNT}:{key}"
+        super().__init__(folder, ["env", accounts, program, *flags.split(), "--skipApiVersionCheck"])
+
+    def answers(self):
+        """obstore makes no containers, so this request is signed here, by the Shared Key scheme."""
+        headers = {"x-ms-date": formatdate(usegmt=True), "x-ms-version": "2023-11-03"}
+        lines = ["PUT", *[""] * 11, *(f"{name}:{value}" for name, value in headers.items())]
+        lines += [f"/{self.ACCOUNT}/{self.ACCOUNT}/models", "restype:container"]
+        signature = base64.b64encode(hmac.digest(SECRET_KEY.encode(), "\n".join(lines).encode(), "sha256"))
+        headers["Authorization"] = f"SharedKey {self.ACCOUNT}:{signature.decode()}"
+        url = f"{self.endpoint}/models?restype=container"
+        try:
+            DIRECT.open(urllib.request.Request(url, headers=headers, method="PUT"), timeout=60).close()
+        except urllib.error.URLError as error:
+            if isinstance(error.reason, ConnectionError):
+                return False
+            raise
+        return True
+
+    def new_prefix(self):
+        return Prefix(self.store, uuid.uuid4().hex, "az")
+
+
 class Prefix:
     """A folder in the bucket, read and written without the product's own storage code."""
 
-    def __init__(self, store, key):
+    def __init__(self, store, key, scheme="s3"):
         self.store, self.key = store, key
-        self.url = f"s3://models/{key}"
+        self.url = f"{scheme}://models/{key}"
 
     def put(self, name, contents):
         self.store.put(f"{self.key}/{name}", contents)

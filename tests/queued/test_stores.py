@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 from burnish.workers.errors import StoreError
+from burnish.workers.storage.clients import open_store
+from burnish.workers.storage.listing import list_keys_literally
 from burnish.workers.storage.locating import locate
 from tests.queued.models import (
     SAMPLES,
@@ -102,6 +104,15 @@ def test_run_reads_and_writes_a_store(machine, s3):
     machine.command("run", "in", "--out", out.url, variables=s3.environment)
     assert_tiny_result(out.download(machine.out) / "a.onnx")
     assert len(out.names()) == 4
+
+
+def test_the_store_accepts_the_requests_of_a_literal_listing(s3):
+    """tests/workers/test_listing.py has the keys that call for one, which this server would change."""
+    models = s3.new_prefix()
+    for name in AWKWARD_NAMES:
+        models.put(name, b"x")
+    found = list_keys_literally(open_store("s3://models"), "s3://models", models.key)
+    assert sorted(found) == sorted((f"{models.key}/{name}", 1) for name in AWKWARD_NAMES)
 
 
 def test_a_missing_bucket_a_wrong_key_and_a_dead_endpoint_are_named(fleet, s3):

@@ -19,7 +19,7 @@ def decide(reply: Reply, before: Setbacks, lease_seconds: float) -> Outcome | Re
         case "done":
             return Outcome(state="done", skipped=reply.skipped, figures=reply.figures)
         case "refused" | "unable":
-            return Outcome(state="failed", cause=reply.cause)
+            return Outcome(state="failed", cause=reply.cause, figures=reply.figures)
         case "interrupted":
             return Retry(before)
         case "crashed" if before.crashes + 1 < MOST_CRASHES:

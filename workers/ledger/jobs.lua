@@ -76,7 +76,9 @@ local function finish(id, job, encoded)
   move(id, 'running', outcome.state)
   if outcome.state == 'failed' then redis.call('SADD', key(batch, 'failed'), index) end
   if outcome.skipped then count(batch, 'skipped', 1) end
-  if outcome.figures then count(batch, outcome.figures.verified and 'verified' or 'unverified', 1) end
+  if outcome.figures and outcome.state == 'done' then
+    count(batch, outcome.figures.verified and 'verified' or 'unverified', 1)
+  end
   summarize_if_over(batch)
 end
 

@@ -58,4 +58,5 @@ def translate(error: Exception, bucket: str, place: str) -> Exception:
 def cause_of(error: Exception) -> str:
     """The store's own words, without obstore's dump of its internals."""
     answer = _XML_MESSAGE.search(str(error)) or _FAILED_REQUEST.search(str(error))
-    return redact(html.unescape(f"{answer[1]}: {answer[2]}") if answer else str(error).split("\n")[0])
+    # Azure's further lines differ for each request, which would keep equal causes from being grouped.
+    return redact((html.unescape(f"{answer[1]}: {answer[2]}") if answer else str(error)).partition("\n")[0])
