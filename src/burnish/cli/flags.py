@@ -57,8 +57,7 @@ def _options_from_flags(
     fp16: Annotated[bool, _conversion("fp16", "--fp16")] = False,
     outputs: Annotated[list[str] | None, _conversion("outputs", "--outputs", "A,B")] = None,
     freeze_initializers: Annotated[bool, _conversion("freeze_initializers", "--freeze-initializers")] = False,
-    order: OverwriteFlag = Annotated[bool, flag("--overwrite", "Also replace files that are not burnish's own results.")]
-OrderFlag = "keep",
+    order: OrderFlag = "keep",
     skip: Annotated[list[str] | None, _conversion("skip", "--skip", "PASS")] = None,
     only: Annotated[list[str] | None, _conversion("only", "--only", "PASS")] = None,
     enable: Annotated[list[str] | None, _conversion("enable", "--enable", "PASS")] = None,
