@@ -161,14 +161,13 @@ class _Converter:
                 _require_same_subgraphs(node, source, self._target)
             else:
                 outputs = self._translator.translate(self._translator.call_of(node, source))
-        if outputs is None:
+        for old, new in zip(node.outputs, outputs or (), strict=False):
+            build.replace(old, new)
+        if node.alive:
+            if outputs and proto.op_type != "Identity":
+                raise NotConvertibleError("its output needs an Identity, which lacks that type there")
             build.set_operator(node, self._carry_over(node))
             build.inference.infer(node)
-        else:
-            for old, new in zip(node.outputs, outputs, strict=False):
-                build.replace(old, new)
-            if heirs := [each for each, _ in build.built if each.op.proto.op_type == proto.op_type]:
-                heirs[-1].label = node.label
         if build.built:
             build.finish()
 
