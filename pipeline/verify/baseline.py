@@ -41,7 +41,7 @@ def run_original(
             baseline = _find_trials(Search(session, ports, options, seeded=seeded), options, supplied)
             if not seeded or not baseline.trials:
                 return baseline
-            dropped = session.runs > len(baseline.trials)
+            dropped = True
             baseline.random_sizes = _random_sizes(session, baseline.trials)
         # Every run uses up draws, and only a new session starts from the seed again.
         if dropped:

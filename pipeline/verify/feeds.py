@@ -22,17 +22,17 @@ class Feeds:
     def __init__(self, model: Path, options: Options) -> None:
         self._model = model
         self._options = options
-        self._ports = read_ports(skeleton_of(StoredModel.open(model)))
+        self.ports = read_ports(skeleton_of(StoredModel.open(model)))
 
     def read(self, path: Path) -> Values:
         """A user's .npz, in the model's types. Raises a BadInputError that names the file and the input."""
-        return read_supplied(path, self._ports, self._options)
+        return read_supplied(path, self.ports, self._options)
 
     def generate(self, count: int, seed: int = 0) -> list[Values]:
         """Different feeds of realistic sizes, the same for the same seed. Loads the model to try the first."""
         try:
             with Session(self._model, seeded=False) as session:
-                search = Search(session, self._ports, self._options, seeded=True)
+                search = Search(session, self.ports, self._options, seeded=True)
                 feeds = search.realistic(count, seed)
         except RuntimeFailureError as error:
             raise NoInputsError(f"onnxruntime cannot run the model: {error}") from None

@@ -10,8 +10,8 @@ from burnish.pipeline.graph.model import Model
 from burnish.pipeline.graph.nodes import Graph, Node, Value
 from burnish.pipeline.io.read.stored import StoredModel
 from burnish.pipeline.io.wire import tags
+from burnish.pipeline.io.wire.chunks import Chunk, nested, stream
 from burnish.pipeline.io.wire.fields import Span, parse, split_off
-from burnish.pipeline.io.wire.pieces import Piece, nested, stream
 from burnish.pipeline.io.write.reorder import Reorderer
 
 _MOST_NODES = 50_000
@@ -21,7 +21,7 @@ _SMALL_TENSOR_BYTES = 1024
 def skeleton_of(stored: StoredModel) -> ModelProto:
     """The model, sorted and without large payloads; of a very large graph, only the interface."""
 
-    def hollow(span: Span) -> list[Piece] | None:
+    def hollow(span: Span) -> list[Chunk] | None:
         if span[1] - span[0] <= _SMALL_TENSOR_BYTES:
             return None
         tensor = parse(

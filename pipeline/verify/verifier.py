@@ -12,10 +12,12 @@ from burnish.pipeline.options import Options
 from burnish.pipeline.report import Verification
 from burnish.pipeline.verify.baseline import Baseline, Supplied, run_original
 from burnish.pipeline.verify.compare import Comparison, Difference, Kind
+from burnish.pipeline.verify.failures import UnknownOpsetError
 from burnish.pipeline.verify.inputs.ports import read_ports
 from burnish.pipeline.verify.inputs.supplied import read_supplied
 from burnish.pipeline.verify.nodes import all_nodes
-from burnish.pipeline.verify.runtime import RuntimeFailureError, Session, UnknownOpsetError, Values
+from burnish.pipeline.verify.rounding import force_rounding
+from burnish.pipeline.verify.runtime import RuntimeFailureError, Session, Values
 from burnish.pipeline.verify.tolerance import choose_tolerance
 from burnish.pipeline.verify.trial import Trial, arrays, is_float
 
@@ -113,7 +115,7 @@ class Verifier:
         return doubts
 
     def _require_no_overflow(self, result: Path, trials: list[Trial]) -> None:
-        with Session(result, seeded=self._seeded, rounded=True) as session:
+        with Session(result, [lambda m: force_rounding(m.graph.node)], seeded=self._seeded) as session:
             for trial in trials:
                 for name, value in session.run(trial.feed).items():
                     if _count_not_finite(value) > _count_not_finite(trial.outputs.get(name)):
