@@ -1,5 +1,6 @@
 """Runs a contender or a command in a process of its own, with a time limit, and watches its memory."""
 
+import itertools
 import multiprocessing
 import os
 import signal
@@ -19,6 +20,7 @@ from benchmarks.optimizers import seconds_to_optimize
 from benchmarks.settings import PATIENCE, SMALL_MODEL
 
 SAMPLE_SECONDS = 0.005
+SAMPLES_PER_LOOK_FOR_CHILDREN = 20
 SECONDS_OF_REPEATS = 12.0
 """Work is repeated until it has taken this long, since loading code may be a large share of a first run."""
 
@@ -45,9 +47,14 @@ class Timing:
     def watch(self, pid: int, has_ended: Callable[[], bool], limit: float) -> bool:
         """Sample the memory until the work ends, or return False at the limit."""
         deadline = time.perf_counter() + limit
-        while time.perf_counter() < deadline:
+        processes: list[psutil.Process] = []
+        for sample in itertools.count():
+            if time.perf_counter() > deadline:
+                break
             with suppress(psutil.NoSuchProcess):
-                memory = psutil.Process(pid).memory_info()
+                if sample % SAMPLES_PER_LOOK_FOR_CHILDREN == 0 or not processes:
+                    processes = [root := psutil.Process(pid), *root.children()]
+                memory = max((each.memory_info() for each in processes), key=lambda usage: usage.rss)
                 self.resident_bytes = max(self.resident_bytes, memory.rss)
                 self.anonymous_bytes = max(self.anonymous_bytes, memory.rss - getattr(memory, "shared", 0))
             if has_ended():
@@ -137,7 +144,7 @@ class Contender(Child):
 
 
 def time_command(command: Sequence[str | Path], limit: float = PATIENCE, given: bytes = b"") -> Timing:
-    """The whole command, from its start to its exit. The memory is that of its first process alone."""
+    """The whole command, from its start to its exit. The memory is that of its largest process."""
     timing = Timing()
     with tempfile.TemporaryFile() as standard_input, tempfile.TemporaryFile() as log:
         standard_input.write(given)

@@ -135,7 +135,8 @@ class Options(BaseModel):
     @property
     def asks_for_a_change(self) -> bool:
         """Whether the result differs from the source even if no pass applies."""
-        return bool(self.pins_sizes or self.opset or self.fp16 or self.outputs or self.freeze_initializers)
+        conversions = (self.opset, self.fp16, self.outputs, self.freeze_initializers, self.strip_metadata)
+        return self.pins_sizes or any(conversions)
 
 
 def _as_text(path: object) -> object:

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from burnish.pipeline.conversions.opset import require_known_opset
-from burnish.pipeline.conversions.opset_functions import with_converted_functions
 from burnish.pipeline.driver.attempt import Attempt, Converter
 from burnish.pipeline.driver.fingerprint import fingerprint, variant_fingerprint
 from burnish.pipeline.driver.job import Job, Made
@@ -86,13 +85,11 @@ def _read(job: Job, stopwatch: Stopwatch) -> Iterator[tuple[StoredModel, Callabl
 def _optimize_and_verify(
     original: StoredModel, job: Job, folder: Path, stopwatch: Stopwatch
 ) -> tuple[Attempt, Verification]:
-    options, stored = job.options, original
+    options = job.options
     passes = select_passes(options, job.own_passes)
     if options.opset is not None:
         require_known_opset(options.opset)
-        with stopwatch.stage("load"):
-            stored = with_converted_functions(original, options.opset, folder)
-    converter = Converter(stored, job, stopwatch)
+    converter = Converter(original, job, stopwatch)
     if not options.verify:
         return converter.attempt(folder, passes), Verification(
             status="unverified", reason="verification was turned off"
