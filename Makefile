@@ -21,7 +21,7 @@ test: $(TEST_EXTRAS:%=.venv/installed-%) test-tools
 	$(BIN)/pytest --numprocesses $(TEST_PROCESSES) --dist worksteal $(ARGS)
 
 test-tools:
-	@scripts/install-tools redis-server weed docker-compose kubectl chromium g++
+	@scripts/install-tools redis-server weed azurite-blob docker-compose kubectl chromium g++
 
 lint: .venv/installed-lint
 	$(BIN)/ruff check
@@ -33,7 +33,7 @@ docs: .venv/installed-test
 	$(BIN)/python -m tests.docs.passes_page
 
 bench: .venv/installed-bench
-	@scripts/install-tools redis-server
+	@scripts/install-tools redis-server weed
 	$(BIN)/python -m benchmarks $(ARGS)
 
 $(BIN)/uv:

@@ -115,17 +115,17 @@ def optimize(
 
 def optimize_file(
     source: str | os.PathLike[str],
-    target: str | os.PathLike[str],
+    out: str | os.PathLike[str],
     *,
     passes: Iterable[Pass] = (),
     device: Device = "auto",
     overwrite: bool = False,
     **options: Any,
 ) -> Report:
-    """Like `optimize(source).save(target)`, with no copy of the result in the temporary folder."""
+    """Like `optimize(source).save(out)`, with no copy of the result in the temporary folder."""
     with owned_folder(Path(tempfile.gettempdir()), _FOLDER_PREFIX) as folder:
         chosen = _checked(options, device, folder)
-        paths = Path(source).expanduser(), Path(target).expanduser()
+        paths = Path(source).expanduser(), Path(out).expanduser()
         return convert_file(*paths, chosen, device=device, own_passes=passes, overwrite=overwrite)
 
 
