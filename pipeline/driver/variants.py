@@ -1,15 +1,36 @@
 """Deriving variants from a verified result."""
 
-from dataclasses import dataclass
+import shutil
+import tempfile
+from collections import Counter
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from burnish.pipeline.driver.float16 import derive_float16
 from burnish.pipeline.driver.job import Job
 from burnish.pipeline.errors import ConversionError
-from burnish.pipeline.io.write.staging import Written
+from burnish.pipeline.io.read.stored import StoredModel
+from burnish.pipeline.io.write.staging import Layout, Written
 from burnish.pipeline.options import Variant
-from burnish.pipeline.report import Fidelity
+from burnish.pipeline.quantize.allocation import Allocation
+from burnish.pipeline.quantize.calibrated import Calibrated
+from burnish.pipeline.quantize.calibration.inputs import InputChooser, InputSet
+from burnish.pipeline.quantize.fidelity import Reference
+from burnish.pipeline.quantize.layers import Opened, opened
+from burnish.pipeline.quantize.precision import Precision
+from burnish.pipeline.quantize.schemes import allocate
+from burnish.pipeline.quantize.writing.model import write_quantized
+from burnish.pipeline.report.fidelity import Fidelity, KeptLayer
+from burnish.pipeline.threads import blas_threads
 from burnish.pipeline.timing import Stopwatch
+from burnish.pipeline.verify.feeds import NoInputsError
+from burnish.pipeline.verify.runtime import RuntimeFailureError
+
+_MOST_KEPT_LISTED = 200
+_MARGIN = 0.95
+"""Aiming a little below --max-error usually saves a round."""
 
 
 @dataclass(frozen=True)
@@ -26,11 +47,152 @@ class VariantMaker:
         self._parent = parent
         self._job = job
         self._folder = folder
+        self._cleanup = ExitStack()
+        self._references: dict[int, Reference] = {}
+
+    def close(self) -> None:
+        """Delete what the variants shared. The variants themselves stay."""
+        self._cleanup.close()
 
     def make(self, variant: Variant, stopwatch: Stopwatch) -> Derived:
         """Raises a BurnishError if this variant cannot be made; its sisters may still be."""
-        if variant != "fp16":
-            raise ConversionError(f"there is no method for {variant} yet")
+        try:
+            return (
+                self._make_float16(stopwatch)
+                if variant == "fp16"
+                else self._make_quantized(variant, stopwatch)
+            )
+        except RuntimeFailureError as error:
+            raise ConversionError(f"onnxruntime failed to run its parent: {error}") from None
+
+    def _make_float16(self, stopwatch: Stopwatch) -> Derived:
         with stopwatch.stage("derive"):
-            result = derive_float16(self._parent, self._job, self._job.layout(variant), self._folder)
+            derived = self._halved(self._parent, self._job, "fp16")
+        with stopwatch.stage("measure"):
+            derived = self._measured(derived, "fp16")
+        if not self._is_good_enough(derived):
+            raise self._missed(derived)
+        return derived
+
+    def _make_quantized(self, variant: Variant, stopwatch: Stopwatch) -> Derived:
+        with blas_threads():
+            with stopwatch.stage("calibrate"):
+                calibrated = self._calibrated
+                allocation = allocate(
+                    "int8" if variant == "int8" else "q4", calibrated, self._job.options.target
+                )
+            while True:
+                with stopwatch.stage("derive"):
+                    derived = self._quantized(variant, allocation)
+                with stopwatch.stage("measure"):
+                    derived = self._measured(derived, variant)
+                if self._is_good_enough(derived):
+                    return derived
+                shutil.rmtree(derived.written.staged.path.parent)
+                if (error := derived.fidelity.error) and (limit := self._job.options.max_error):
+                    allocation.reduce_error(_MARGIN * limit / error)
+                if not error or not any(choice.can_rise for choice in allocation.choices):
+                    raise self._missed(derived)
+
+    def _is_good_enough(self, derived: Derived) -> bool:
+        limit, error = self._job.options.max_error, derived.fidelity.error
+        return limit is None or (error is not None and error < limit)
+
+    def _missed(self, derived: Derived) -> ConversionError:
+        limit, error = self._job.options.max_error, derived.fidelity.error
+        if error is None:
+            return ConversionError(f"--max-error {limit:g} cannot be checked: {derived.warnings[-1]}")
+        return ConversionError(
+            f"it reached an error of {error:.3g}, which is not below --max-error {limit:g}"
+        )
+
+    @cached_property
+    def _scratch(self) -> Path:
+        return Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(dir=self._folder)))
+
+    @cached_property
+    def _stored(self) -> StoredModel:
+        return StoredModel.open(self._parent)
+
+    @cached_property
+    def _source(self) -> Opened:
+        return self._cleanup.enter_context(opened(self._stored))
+
+    @cached_property
+    def _inputs(self) -> InputChooser:
+        return InputChooser(self._parent, self._job.options, self._job.calibration, self._job.inputs)
+
+    @cached_property
+    def _calibrated(self) -> Calibrated:
+        inputs: InputSet | None
+        try:
+            inputs = self._inputs.calibration if self._source.layers else None
+        except NoInputsError:
+            inputs = None
+        return Calibrated(self._stored, self._source, inputs, self._job.device, self._scratch)
+
+    def _halved(self, parent: Path, job: Job, variant: Variant) -> Derived:
+        result = derive_float16(parent, job, job.layout(variant), self._folder)
         return Derived(result.written, Fidelity(), result.warnings)
+
+    def _quantized(self, variant: Variant, allocation: Allocation) -> Derived:
+        job, calibrated = self._job, self._calibrated
+        precisions = [choice.precision for choice in allocation.choices]
+        layout = Layout() if variant == "q4f16" else job.layout(variant)
+        written = write_quantized(
+            self._stored, precisions, calibrated, job.options.target, layout, self._folder
+        )
+        derived = Derived(written, Fidelity(), [])
+        if variant == "q4f16":
+            # Its fidelity is measured instead.
+            unverified = replace(job, options=job.options.model_copy(update={"verify": False}))
+            derived = self._halved(written.staged.path, unverified, variant)
+            shutil.rmtree(written.staged.path.parent)
+        unfit = [
+            KeptLayer(name=name, precision=Precision.FLOAT.value, reason=why)
+            for name, why in self._source.unfit
+        ]
+        described = {
+            "calibrated_on": None if calibrated.inputs is None else calibrated.inputs.described(),
+            "device": calibrated.solver.backend.device,
+            "precisions": dict(Counter(each.value for each in precisions + [Precision.FLOAT] * len(unfit))),
+            "worst_layers": allocation.worst_layers(),
+            "kept_layers": tuple((allocation.kept_layers() + unfit)[:_MOST_KEPT_LISTED]),
+        }
+        warnings = _calibration_warnings(calibrated, precisions, variant) + derived.warnings
+        return Derived(derived.written, derived.fidelity.model_copy(update=described), warnings)
+
+    def _measured(self, derived: Derived, variant: Variant) -> Derived:
+        try:
+            # The calibration files are no part of what the fp16 variant depends on.
+            inputs = self._inputs.without_calibration if variant == "fp16" else self._inputs.held_out
+        except NoInputsError as error:
+            return replace(
+                derived, warnings=[*derived.warnings, f"its error was not measured, since {error}"]
+            )
+        if id(inputs) not in self._references:
+            self._references[id(inputs)] = Reference(self._parent, inputs, self._scratch)
+        outputs = self._references[id(inputs)].measure(derived.written.staged.path, self._job.options)
+        errors = [output.error for output in outputs if output.error is not None]
+        measured = {"error": max(errors, default=None), "outputs": outputs, "measured_on": inputs.described()}
+        warnings = [
+            f"the error of {output.name!r} was not measured, since its shape differs from the parent's"
+            for output in outputs
+            if output.error is None
+        ]
+        return Derived(
+            derived.written, derived.fidelity.model_copy(update=measured), derived.warnings + warnings
+        )
+
+
+def _calibration_warnings(calibrated: Calibrated, precisions: list[Precision], variant: Variant) -> list[str]:
+    if all(precision is Precision.FLOAT for precision in precisions):
+        return ["no layer was quantized; the report's fidelity.kept_layers says why"]
+    if calibrated.inputs is None:
+        return ["it was quantized without calibration, since no inputs were found on which the model runs"]
+    if calibrated.inputs.source != "generated":
+        return []
+    gain = "fit the rounding to the values that the model really sees, which lowers its error"
+    if variant == "int8" and any(layer.convolutions for layer in calibrated.layers):
+        gain += ", and let convolutions compute in int8, which is faster"
+    return [f"it was calibrated on generated inputs; real ones, given with --calibration, would {gain}"]

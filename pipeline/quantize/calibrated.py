@@ -1,0 +1,83 @@
+"""All that is learnt from running the float model, which its quantized variants share."""
+
+import math
+import shutil
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+
+from burnish.pipeline.io.read.stored import StoredModel
+from burnish.pipeline.options import Device
+from burnish.pipeline.quantize.calibration import sensitivity
+from burnish.pipeline.quantize.calibration.inputs import InputSet
+from burnish.pipeline.quantize.calibration.probe import ranged_values, write_probe
+from burnish.pipeline.quantize.calibration.ranges import Grid
+from burnish.pipeline.quantize.calibration.recording import Recording, record
+from burnish.pipeline.quantize.calibration.sensitivity import Sensitivity
+from burnish.pipeline.quantize.layers import Layer, Opened
+from burnish.pipeline.quantize.precision import Precision
+from burnish.pipeline.quantize.regions import result_of
+from burnish.pipeline.quantize.running import is_random, session_of
+from burnish.pipeline.quantize.solving.backend import backend_for
+from burnish.pipeline.quantize.solving.solver import Solver
+
+
+class Calibrated:
+    """Without inputs, nothing is known of the activations, and each layer's error counts alike."""
+
+    def __init__(
+        self, stored: StoredModel, source: Opened, inputs: InputSet | None, device: Device, folder: Path
+    ) -> None:
+        self.layers = source.layers
+        self.inputs = inputs
+        self.has_files = inputs is not None and inputs.source == "files"
+        backend = backend_for(device, sum(math.prod(layer.shape) for layer in self.layers))
+        self.recording = Recording(Path(tempfile.mkdtemp(dir=folder)))
+        self.solver = Solver(backend, self.recording)
+        measured = self._run(stored, inputs, folder) if inputs is not None and self.layers else {}
+        self.sensitivities = [
+            measured.get(layer.index) or sensitivity.local_sensitivity(layer, self.solver.magnitudes(layer))
+            for layer in self.layers
+        ]
+        self._grids = dict(zip(ranged_values(source), self.recording.grids, strict=False))
+        self._errors: dict[tuple[Layer, Precision], float] = {}
+
+    def _run(self, stored: StoredModel, inputs: InputSet, folder: Path) -> dict[int, Sensitivity]:
+        probe = write_probe(stored, folder)
+        try:
+            with session_of(probe.path) as session:
+                record(session, probe, self.layers, inputs, self.recording)
+                if is_random(stored) or len(self.layers) > sensitivity.MOST_LAYERS:
+                    return {}
+                by_input = defaultdict(list)
+                for layer in self.layers:
+                    if layer.index in self.recording.first_input or not probe.taps[layer.index]:
+                        by_input[self.recording.first_input.get(layer.index, 0)].append(layer)
+                return sensitivity.measure_sensitivities(
+                    session, probe, inputs, by_input, self.solver.magnitudes
+                )
+        finally:
+            shutil.rmtree(probe.path.parent)
+
+    def grids_around(self, layer: Layer) -> tuple[Grid, Grid] | None:
+        """Of a Conv's input and result."""
+        node = layer.convolutions[0]
+        before, after = self._grids.get(node.inputs[0]), self._grids.get(result_of(node))
+        return None if before is None or after is None else (before, after)
+
+    def local_error(self, layer: Layer, precision: Precision) -> float:
+        """An estimate of the squared error in a row of the layer's output."""
+        if precision is Precision.FLOAT:
+            return 0
+        if (error := self._errors.get((layer, precision))) is None:
+            error = self.solver.recipe(layer, precision).error
+            if precision is Precision.INT8_STATIC and (grids := self.grids_around(layer)):
+                noise = (
+                    grids[0].noise * float(np.square(layer.stored).sum()) + grids[1].noise * layer.shape[1]
+                )
+                # Without rows, errors are in units in which every input channel has the size 1.
+                error += noise if self.recording.has_rows(layer) else noise / grids[0].power
+            self._errors[layer, precision] = error
+        return error

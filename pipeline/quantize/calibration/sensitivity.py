@@ -1,0 +1,88 @@
+"""How much an error in each layer changes the model's outputs, measured by adding noise to its weights."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from burnish.pipeline.graph.types import Array
+from burnish.pipeline.quantize.calibration.inputs import InputSet
+from burnish.pipeline.quantize.calibration.probe import Probe, operand_for
+from burnish.pipeline.quantize.fidelity import Difference
+from burnish.pipeline.quantize.layers import Layer
+from burnish.pipeline.verify.runtime import RuntimeFailureError, Session, Values
+
+_NOISE = 0.02
+"""Relative to the layer's output: well above float16's rounding, and small enough to act linearly."""
+MOST_LAYERS = 512
+"""Each layer costs a run of the whole model, so the time grows with the square of their number."""
+
+
+class Sensitivity(NamedTuple):
+    """What one unit of squared error in a row of a layer's output causes."""
+
+    error: float
+    """The squared relative error of the worst output."""
+    loss: float
+    """For a language model the KL divergence, and otherwise the same as `error`."""
+
+
+def local_sensitivity(layer: Layer, magnitudes: Array) -> Sensitivity:
+    """Without a measurement, the model's relative error is taken to be the layer's own."""
+    inverse = 1 / (float(_output_energies(layer.matrix(), magnitudes).sum()) or 1)
+    return Sensitivity(inverse, inverse)
+
+
+def measure_sensitivities(
+    session: Session,
+    probe: Probe,
+    inputs: InputSet,
+    layers_by_input: dict[int, list[Layer]],
+    magnitudes_of: Callable[[Layer], Array],
+) -> dict[int, Sensitivity]:
+    """By layer. `magnitudes_of` gives the root mean square of each of a layer's input channels."""
+    found = {}
+    for index, layers in layers_by_input.items():
+        feed, expected = inputs[index], inputs.run(session, index, probe.outputs)
+        for layer in layers:
+            weights, noise = _noisy_weights(probe, layer, magnitudes_of(layer))
+            try:
+                actual = session.run(feed | weights, probe.outputs)
+            except RuntimeFailureError:
+                continue
+            if noise and (effect := _effect(expected, actual)):
+                found[layer.index] = Sensitivity(effect.error / noise, effect.loss / noise)
+    return found
+
+
+def _output_energies(matrix: Array, magnitudes: Array) -> Array:
+    energies: Array = np.einsum("k,kn,kn->n", magnitudes**2, matrix, matrix)
+    return energies
+
+
+def _noisy_weights(probe: Probe, layer: Layer, magnitudes: Array) -> tuple[Values, float]:
+    """Like the rounding error after smoothing, the noise comes equally from every input channel."""
+    matrix, random = layer.matrix(), np.random.default_rng(layer.index)
+    energies = _NOISE**2 * _output_energies(matrix, magnitudes)
+    noisy = np.unpackbits(random.integers(0, 256, -(-matrix.size // 8), np.uint8), count=matrix.size)
+    noisy = noisy.reshape(matrix.shape) - np.float32(0.5)
+    noisy *= 2 * np.sqrt(energies / len(matrix))
+    noisy /= magnitudes[:, None]
+    noisy += matrix
+    weights = {
+        each.name: np.ascontiguousarray(operand_for(layer, noisy, each.is_transposed), each.dtype)
+        for each in probe.weights[layer.index]
+    }
+    return weights, float(energies.sum())
+
+
+def _effect(expected: Values, actual: Values) -> Sensitivity | None:
+    differences = [Difference(name) for name in expected]
+    for each in differences:
+        each.add(expected[each.name], actual[each.name])
+    errors = [each.error for each in differences if each.is_float and each.error is not None]
+    if not errors or not all(each.is_finite for each in differences):
+        return None
+    error = max(errors) ** 2
+    texts = [each for each in differences if each.rows and np.ndim(expected[each.name]) == 3]
+    return Sensitivity(error, texts[0].divergence / texts[0].rows if texts else error)

@@ -1,0 +1,1 @@
+"""Choosing the integers and scales of one layer, on NumPy or CuPy."""

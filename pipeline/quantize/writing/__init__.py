@@ -1,0 +1,1 @@
+"""Replacing float layers by the operators that compute with their quantized weights."""
