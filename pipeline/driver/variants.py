@@ -3,10 +3,12 @@
 import shutil
 import tempfile
 from collections import Counter
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Self
 
 from burnish.pipeline.driver.float16 import derive_float16
 from burnish.pipeline.driver.job import Job
@@ -23,6 +25,7 @@ from burnish.pipeline.quantize.precision import Precision
 from burnish.pipeline.quantize.schemes import allocate
 from burnish.pipeline.quantize.writing.model import write_quantized
 from burnish.pipeline.report.fidelity import Fidelity, KeptLayer
+from burnish.pipeline.report.verification import Verification
 from burnish.pipeline.threads import blas_threads
 from burnish.pipeline.timing import Stopwatch
 from burnish.pipeline.verify.feeds import NoInputsError
@@ -38,6 +41,13 @@ class Derived:
     written: Written
     fidelity: Fidelity
     warnings: list[str]
+    verdict: Verification | None = None
+    """Of a float16 model against its parent, at float16's tolerance."""
+
+    def adding(self, fidelity: Mapping[str, object], warnings: list[str]) -> Self:
+        return replace(
+            self, fidelity=self.fidelity.model_copy(update=fidelity), warnings=self.warnings + warnings
+        )
 
 
 class VariantMaker:
@@ -54,27 +64,28 @@ class VariantMaker:
         """Delete what the variants shared. The variants themselves stay."""
         self._cleanup.close()
 
-    def make(self, variant: Variant, stopwatch: Stopwatch) -> Derived:
+    def make(self, variant: Variant, stopwatch: Stopwatch, layout: Layout | None = None) -> Derived:
         """Raises a BurnishError if this variant cannot be made; its sisters may still be."""
+        layout = layout or self._job.layout(variant)
         try:
-            return (
-                self._make_float16(stopwatch)
-                if variant == "fp16"
-                else self._make_quantized(variant, stopwatch)
-            )
+            if variant == "fp16":
+                return self._make_float16(stopwatch, layout)
+            return self._make_quantized(variant, stopwatch, layout)
         except RuntimeFailureError as error:
             raise ConversionError(f"onnxruntime failed to run its parent: {error}") from None
 
-    def _make_float16(self, stopwatch: Stopwatch) -> Derived:
+    def _make_float16(self, stopwatch: Stopwatch, layout: Layout) -> Derived:
         with stopwatch.stage("derive"):
-            derived = self._halved(self._parent, self._job, "fp16")
+            derived = self._halved(self._parent, self._job, layout)
+        if self._job.options.fp16 and not self._job.options.verify:
+            return derived
         with stopwatch.stage("measure"):
             derived = self._measured(derived, "fp16")
         if not self._is_good_enough(derived):
             raise self._missed(derived)
         return derived
 
-    def _make_quantized(self, variant: Variant, stopwatch: Stopwatch) -> Derived:
+    def _make_quantized(self, variant: Variant, stopwatch: Stopwatch, layout: Layout) -> Derived:
         with blas_threads():
             with stopwatch.stage("calibrate"):
                 calibrated = self._calibrated
@@ -83,7 +94,7 @@ class VariantMaker:
                 )
             while True:
                 with stopwatch.stage("derive"):
-                    derived = self._quantized(variant, allocation)
+                    derived = self._quantized(variant, allocation, layout)
                 with stopwatch.stage("measure"):
                     derived = self._measured(derived, variant)
                 if self._is_good_enough(derived):
@@ -131,22 +142,22 @@ class VariantMaker:
             inputs = None
         return Calibrated(self._stored, self._source, inputs, self._job.device, self._scratch)
 
-    def _halved(self, parent: Path, job: Job, variant: Variant) -> Derived:
-        result = derive_float16(parent, job, job.layout(variant), self._folder)
-        return Derived(result.written, Fidelity(), result.warnings)
+    def _halved(self, parent: Path, job: Job, layout: Layout) -> Derived:
+        result = derive_float16(parent, job, layout, self._folder)
+        return Derived(result.written, Fidelity(), result.warnings, result.verdict)
 
-    def _quantized(self, variant: Variant, allocation: Allocation) -> Derived:
+    def _quantized(self, variant: Variant, allocation: Allocation, layout: Layout) -> Derived:
         job, calibrated = self._job, self._calibrated
         precisions = [choice.precision for choice in allocation.choices]
-        layout = Layout() if variant == "q4f16" else job.layout(variant)
+        first = Layout() if variant == "q4f16" else layout
         written = write_quantized(
-            self._stored, precisions, calibrated, job.options.target, layout, self._folder
+            self._stored, precisions, calibrated, job.options.target, first, self._folder
         )
         derived = Derived(written, Fidelity(), [])
         if variant == "q4f16":
             # Its fidelity is measured instead.
             unverified = replace(job, options=job.options.model_copy(update={"verify": False}))
-            derived = self._halved(written.staged.path, unverified, variant)
+            derived = self._halved(written.staged.path, unverified, layout)
             shutil.rmtree(written.staged.path.parent)
         unfit = [
             KeptLayer(name=name, precision=Precision.FLOAT.value, reason=why)
@@ -159,17 +170,14 @@ class VariantMaker:
             "worst_layers": allocation.worst_layers(),
             "kept_layers": tuple((allocation.kept_layers() + unfit)[:_MOST_KEPT_LISTED]),
         }
-        warnings = _calibration_warnings(calibrated, precisions, variant) + derived.warnings
-        return Derived(derived.written, derived.fidelity.model_copy(update=described), warnings)
+        return derived.adding(described, _calibration_warnings(calibrated, precisions, variant))
 
     def _measured(self, derived: Derived, variant: Variant) -> Derived:
         try:
             # The calibration files are no part of what the fp16 variant depends on.
             inputs = self._inputs.without_calibration if variant == "fp16" else self._inputs.held_out
         except NoInputsError as error:
-            return replace(
-                derived, warnings=[*derived.warnings, f"its error was not measured, since {error}"]
-            )
+            return derived.adding({}, [f"its error was not measured, since {error}"])
         if id(inputs) not in self._references:
             self._references[id(inputs)] = Reference(self._parent, inputs, self._scratch)
         outputs = self._references[id(inputs)].measure(derived.written.staged.path, self._job.options)
@@ -180,9 +188,7 @@ class VariantMaker:
             for output in outputs
             if output.error is None
         ]
-        return Derived(
-            derived.written, derived.fidelity.model_copy(update=measured), derived.warnings + warnings
-        )
+        return derived.adding(measured, warnings)
 
 
 def _calibration_warnings(calibrated: Calibrated, precisions: list[Precision], variant: Variant) -> list[str]:
