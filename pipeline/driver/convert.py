@@ -5,7 +5,7 @@ from the verified result, and so can never excuse a faulty pass.
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -24,7 +24,7 @@ from burnish.pipeline.report import Contents, Report, Verification
 from burnish.pipeline.timing import Stopwatch
 
 if TYPE_CHECKING:
-    from burnish.pipeline.driver.variants import Derived
+    from burnish.pipeline.driver.variants import Derived, VariantMaker
 
 
 def convert(job: Job, folder: Path) -> Made:
@@ -56,19 +56,17 @@ def derive_variants(
     """
     if not (wanted := list(variants)):
         return
-    from burnish.pipeline.driver.variants import VariantMaker
-
-    maker = VariantMaker(parent.staged.path, job, folder)
-    for variant in wanted:
-        stopwatch = Stopwatch()
-        try:
-            with unchanged([*job.calibration, *job.inputs]):
-                made = _as_variant(variant, maker.make(variant, stopwatch), parent, job)
-        except (BadInputError, ConversionError) as error:
-            error.args = (f"the variant {variant} failed: {error}",)
-            yield variant, error
-        else:
-            yield variant, _finished(made, job, stopwatch)
+    with _variant_maker(parent, job, folder) as maker:
+        for variant in wanted:
+            stopwatch = Stopwatch()
+            try:
+                with unchanged([*job.calibration, *job.inputs]):
+                    made = _as_variant(variant, maker.make(variant, stopwatch), parent, job)
+            except (BadInputError, ConversionError) as error:
+                error.args = (f"the variant {variant} failed: {error}",)
+                yield variant, error
+            else:
+                yield variant, _finished(made, job, stopwatch)
 
 
 @contextmanager
@@ -91,9 +89,8 @@ def _optimize_and_verify(
         require_known_opset(options.opset)
     converter = Converter(original, job, stopwatch)
     if not options.verify:
-        return converter.attempt(folder, passes), Verification(
-            status="unverified", reason="verification was turned off"
-        )
+        turned_off = Verification(status="unverified", reason="verification was turned off")
+        return converter.attempt(folder, passes), turned_off
     from burnish.pipeline.driver.checking import convert_verified
 
     return convert_verified(original, converter, passes, folder)
@@ -118,19 +115,25 @@ def _report_on(attempt: Attempt, verification: Verification, source: Contents, j
     return Made(attempt.written.staged, report)
 
 
+def _variant_maker(parent: Made, job: Job, folder: Path) -> "closing[VariantMaker]":
+    from burnish.pipeline.driver.variants import VariantMaker
+
+    return closing(VariantMaker(parent.staged.path, job, folder))
+
+
 def _in_float16(verified: Made, job: Job, folder: Path, stopwatch: Stopwatch) -> Made:
     """`--fp16`: the result is verified only if the passes and the conversion both are."""
-    from burnish.pipeline.driver.float16 import derive_float16
-
-    with stopwatch.stage("derive"):
-        half = derive_float16(verified.staged.path, job, job.layout(), folder)
+    with _variant_maker(verified, job, folder) as maker:
+        half = maker.make("fp16", stopwatch, job.layout())
     verification = verified.report.verification
     if verification.status == "verified" and half.verdict is not None:
         verification = half.verdict
     if verification.status != "verified" and job.options.require_verified:
         raise VerificationError(f"the result had to be verified, and could not be: {verification.reason}")
     warnings = (*verified.report.warnings, *half.warnings)
-    return _replacing(verified, half.written, job, verification=verification, warnings=warnings)
+    return _replacing(
+        verified, half.written, job, verification=verification, fidelity=half.fidelity, warnings=warnings
+    )
 
 
 def _as_variant(variant: Variant, derived: "Derived", parent: Made, job: Job) -> Made:

@@ -186,12 +186,14 @@ def test_without_verification_a_wrong_pass_goes_unnoticed():
 
 
 def test_a_faulty_conversion_that_was_asked_for_fails_the_job(monkeypatch):
-    carried_over = opset.carried_over
+    convert_opset = opset.convert_opset
 
-    def faulty(node, *opsets):
-        return onnx.NodeProto(op_type="Abs") if node.op_type == "Relu" else carried_over(node, *opsets)
+    def faulty(model, target):
+        convert_opset(model, target)
+        [relu] = [node for node in model.graph.nodes() if node.kind == "Relu"]
+        relu.op = model.operators.make("Abs", {}, 1, 1)
 
-    monkeypatch.setattr(opset, "carried_over", faulty)
+    monkeypatch.setattr(opset, "convert_opset", faulty)
     with pytest.raises(burnish.VerificationError, match="conversion to opset 21 changes the results"):
         burnish.optimize(two_layers(), opset=21)
 
