@@ -22,9 +22,9 @@ def program(*names: str) -> str:
 
 
 @contextmanager
-def temporary_fleet(*redis_settings: str) -> Iterator[Fleet]:
+def temporary_fleet() -> Iterator[Fleet]:
     with tempfile.TemporaryDirectory(prefix="fleet-") as name:
-        redis = Redis(program("redis-server", "valkey-server"), Path(name) / "redis", *redis_settings)
+        redis = Redis(program("redis-server", "valkey-server"), Path(name) / "redis")
         try:
             with closing(Fleet(Path(name), redis)) as fleet:
                 yield fleet

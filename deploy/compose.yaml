@@ -86,7 +86,7 @@ services:
     profiles: [gpu]
     image: burnish:cuda
     build: {context: .., dockerfile: deploy/Dockerfile, target: cuda}
-    command: [worker, --device, auto, --concurrency, "2", --time-limit, "3300"]
+    command: [worker, --device, cuda, --concurrency, "2", --time-limit, "3300"]
     deploy:
       resources:
         reservations:

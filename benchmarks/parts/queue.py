@@ -22,13 +22,21 @@ class Figures:
 
 
 def measure(settings: Settings) -> Figures:
-    jobs = settings.size(10_000, quick=5000)
-    command = [sys.executable, "-m", "benchmarks.throughput", "--jobs", str(jobs), "--json"]
-    ended = subprocess.run(command, capture_output=True, text=True, timeout=2 * PATIENCE)
+    return run_script("throughput", jobs=settings.size(10_000, quick=5000))
+
+
+def run_script(name: str, **flags: int) -> Figures:
+    command = [sys.executable, "-m", f"benchmarks.{name}", "--json"]
+    command += [f"--{flag}={value}" for flag, value in flags.items()]
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=4 * PATIENCE)
     if not ended.stdout:  # Its exit status also tells of a missed target.
         raise RuntimeError(ended.stderr)
     costs = json.loads(ended.stdout)
     return Figures(checks=costs.pop("checks"), costs=costs)
+
+
+def targets(figures: Figures) -> list[Target]:
+    return [Target(claim[0].upper() + claim[1:], met) for claim, met in figures.checks.items()]
 
 
 def fleet_row(costs: dict[str, float], job_seconds: float) -> dict[str, str]:
@@ -62,5 +70,5 @@ def present(figures: Figures) -> Findings:
     ]
     return Findings(
         [show.table(rows), show.table([fleet_row(costs, seconds) for seconds in JOB_SECONDS])],
-        [Target(claim[0].upper() + claim[1:], met) for claim, met in figures.checks.items()],
+        targets(figures),
     )

@@ -52,6 +52,13 @@ def test_only_gpu_workers_ask_for_a_gpu(services, manifests):
         assert container["resources"]["limits"].get("nvidia.com/gpu") == gpus
 
 
+def test_a_gpu_worker_finds_the_driver_on_gke_and_exits_without_a_gpu(services, manifests):
+    [container] = manifests["Deployment/worker-gpu"]["spec"]["template"]["spec"]["containers"]
+    assert {"name": "LD_LIBRARY_PATH", "value": "/usr/local/nvidia/lib64"} in container["env"]
+    for command in (container["args"], services["gpu-worker"]["command"]):
+        assert worker_flags(command)["device"] == "cuda"
+
+
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_pod_has_time_to_drain_and_room_for_its_engines(manifests, dockerfile, device):
     pod = manifests[f"Deployment/worker-{device}"]["spec"]["template"]["spec"]
@@ -88,3 +95,9 @@ def test_the_images_name_a_real_extra_and_do_not_end_as_root(dockerfile):
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
     assert dict(line.split("=") for line in dockerfile["ARG"])["CUDA_EXTRA"] in extras
     assert dockerfile["USER"] == ["10001", "root", "10001"]
+
+
+def test_the_build_context_holds_what_a_wheel_is_built_from():
+    rules = (ROOT / "deploy/Dockerfile.dockerignore").read_text().split()
+    needed = {"pyproject.toml", "setup.py", "LICENSE", "README.md", "src", "kernels", "pipeline", "workers"}
+    assert needed <= {rule[1:] for rule in rules if rule.startswith("!") and (ROOT / rule[1:]).exists()}

@@ -4,6 +4,7 @@ import shutil
 
 import psutil
 
+from burnish.kernels.threads import usable_cores
 from tests.queued.fleet import is_gone
 from tests.queued.models import SAMPLES, assert_tiny_result, read_summary, write_models
 from tests.queued.servers import SECRET_KEY, until
@@ -68,6 +69,13 @@ def test_an_engine_that_dies_while_idle_costs_no_attempt(fleet):
     assert read_summary(fleet.out, batch.id)["jobs"]["a.onnx"]["attempts"] == 1
     # The thread that started its successor keeps to one core, and must not pass that on.
     assert worker.engines()[0].cpu_affinity() == psutil.Process().cpu_affinity()
+
+
+def test_engines_share_the_cores(fleet):
+    engines = fleet.worker(engines=2).engines()
+    assert [engine.environ()["BURNISH_THREADS"] for engine in engines] == [
+        str(max(usable_cores() // 2, 1))
+    ] * 2
 
 
 def test_a_worker_whose_engines_cannot_start_does_not_join(fleet):

@@ -106,6 +106,10 @@ def test_a_worker_that_must_have_a_gpu_says_why_it_has_none(fleet):
     variables = with_gpu(fleet, CUDA_VISIBLE_DEVICES="")
     refusal = fleet.command("worker", "--device", "cuda", status=1, variables=variables)
     assert "CUDA_VISIBLE_DEVICES is empty" in refusal.stderr
+    refusal = fleet.command(
+        "worker", "--device", "cuda", "--concurrency", 1, status=1, variables=with_gpu(fleet)
+    )
+    assert "does not work" in refusal.stderr and "cudaErrorDevicesUnavailable" in refusal.stderr
 
 
 def test_doctor_tries_each_gpu(machine):

@@ -1,6 +1,7 @@
 """Checks of what a fleet depends on, each with its remedy."""
 
 import re
+import sys
 from collections.abc import Iterator
 from importlib import metadata
 from typing import Literal
@@ -32,7 +33,7 @@ def examine(settings: Settings, destination: str | None) -> Iterator[Finding]:
     except BurnishError as error:
         yield Finding(subject="redis", level="problem", text=str(error))
     yield _store(destination)
-    yield _runtime()
+    yield examine_runtime(sys.path)
     yield from _gpus()
 
 
@@ -75,24 +76,23 @@ def _store(destination: str | None) -> Finding:
     return Finding(subject="store", level="ok", text=f"{folder} can be written, read and cleaned")
 
 
-def _runtime() -> Finding:
+def examine_runtime(path: list[str]) -> Finding:
     """onnxruntime's builds have different names on PyPI, but install the same files."""
     builds = {
-        name: found.version
-        for found in metadata.distributions()
+        name: found
+        for found in metadata.distributions(path=path)
         if _RUNTIME_BUILD.fullmatch(name := str(found.name).lower().replace("_", "-"))
     }
-    listed = " and ".join(f"{name} {version}" for name, version in sorted(builds.items()))
-    if len(builds) == 1:
+    names = sorted(builds) or ["onnxruntime"]
+    listed = " and ".join(f"{name} {builds[name].version}" for name in sorted(builds))
+    if len(builds) > 1:
+        problem = f"{listed} overwrite each other's files"
+    elif any(found.locate_file("onnxruntime/__init__.py").exists() for found in builds.values()):
         return Finding(subject="runtime", level="ok", text=listed)
-    install = f"pip install {max(builds, default='onnxruntime')}"
-    swap = f"pip uninstall -y {' '.join(sorted(builds))} && {install}"
-    text = (
-        f"{listed} overwrite each other's files; run `{swap}`"
-        if builds
-        else f"it is missing; run `{install}`"
-    )
-    return Finding(subject="runtime", level="problem", text=text)
+    else:
+        problem = "onnxruntime's files are missing"
+    swap = f"pip uninstall -y {' '.join(names)} && pip install {names[-1]}"
+    return Finding(subject="runtime", level="problem", text=f"{problem}; run `{swap}`")
 
 
 def _gpus() -> Iterator[Finding]:

@@ -7,6 +7,7 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from burnish.pipeline.options import Device
+from burnish.workers.engine import gpus
 from burnish.workers.errors import EngineError
 from burnish.workers.host.engine_pool import start_engines
 from burnish.workers.host.logs import LogFormat, start_logging
@@ -45,6 +46,8 @@ def serve(
             # A host whose engines cannot start must not join, or it would fail every job that it takes.
             for engine in pool.engines:
                 engine.await_ready()
+                if device == "cuda" and engine.gpu:
+                    _require(engine.gpu)
             patiently(worker.start, settings.lease_seconds)
             devices = ", ".join(str(engine.gpu or "cpu") for engine in pool.engines)
             log.info("worker %s is ready: %s", worker.name, devices)
@@ -53,6 +56,13 @@ def serve(
     if not signals:
         raise EngineError("Celery has stopped; the log says why")
     log.info("worker %s has left", worker.name)
+
+
+def _require(gpu: gpus.Gpu) -> None:
+    try:
+        gpus.check(gpu)
+    except EngineError as error:
+        raise EngineError(f"--device cuda: {gpu} does not work: {error}") from None
 
 
 def _obey(signals: list[int], worker: Worker) -> None:

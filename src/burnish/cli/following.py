@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from burnish.workers.ledger.batches import Batches
     from burnish.workers.submit.batch import Batch
 
-WaitFlag = Annotated[bool, flag("--wait", "Follow the batch to its end.")]
+WaitFlag = Annotated[bool, flag("--wait", "Wait for the batch to end, and show its results.")]
 
 _SECONDS_UNTIL_LONELY = 5
 
@@ -57,7 +57,7 @@ def status(
 
 
 def wait(batch_id: BatchId, redis_url: RedisFlag = None, as_json: JsonFlag = False) -> None:
-    """Follow a batch to its end."""
+    """Wait for a batch to end, and show its results."""
     from burnish.workers.ledger.connection import patiently
 
     batch, ledger = find_batch(batch_id, redis_url), _ledger(redis_url)
@@ -83,7 +83,7 @@ def wait(batch_id: BatchId, redis_url: RedisFlag = None, as_json: JsonFlag = Fal
 
 
 def cancel(batch_id: BatchId, redis_url: RedisFlag = None, as_json: JsonFlag = False) -> None:
-    """Stop a batch's queued and running jobs."""
+    """Cancel a batch's queued and running jobs."""
     batch_display.show_status(find_batch(batch_id, redis_url).cancel(), as_json)
 
 

@@ -33,12 +33,14 @@ def worker(
         flag("--metrics-port", "Serve /metrics, /healthz and /readyz.", metavar="PORT", min=1, max=65535),
     ] = None,
     metrics_host: Annotated[
-        str, flag("--metrics-host", "The address to serve them on.", metavar="HOST")
+        str, flag("--metrics-host", "The address that --metrics-port listens on.", metavar="HOST")
     ] = "127.0.0.1",
-    log_format: Annotated[LogFormat, flag("--log-format", "How events are logged.")] = "text",
+    log_format: Annotated[
+        LogFormat, flag("--log-format", "Log each event as a line of text or of JSON.")
+    ] = "text",
     redis_url: RedisFlag = None,
 ) -> None:
-    """Join the fleet, and work until SIGTERM."""
+    """Run a worker: take jobs from the fleet's queue until SIGTERM."""
     from burnish.kernels.threads import usable_cores
     from burnish.workers.host.service import serve
     from burnish.workers.settings import load_settings
@@ -49,11 +51,13 @@ def worker(
 
 
 def doctor(
-    out: Annotated[str | None, flag("--out", "A folder or URL to check as a store.", metavar="DEST")] = None,
+    out: Annotated[
+        str | None, flag("--out", "Also check that this folder or URL is writable.", metavar="DEST")
+    ] = None,
     redis_url: RedisFlag = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Check Redis, the store and the GPU, and say what to mend."""
+    """Check Redis, the workers, the store, onnxruntime and the GPU, and say how to fix each problem."""
     from burnish.workers.host.doctor import examine
     from burnish.workers.settings import load_settings
 
