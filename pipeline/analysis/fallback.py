@@ -1,5 +1,7 @@
 """onnx's own inference, one node at a time, for the operators that have no rule here."""
 
+from collections.abc import Callable
+
 import onnx
 from onnx import NodeProto, TensorProto, TypeProto, helper
 
@@ -8,6 +10,9 @@ from burnish.pipeline.graph.nodes import Node
 from burnish.pipeline.graph.operator import standard_domain
 from burnish.pipeline.graph.sizes import Dim
 from burnish.pipeline.graph.types import ABSENT, UNKNOWN, TensorType, tensor_type
+
+_SAMPLE_SIZE = 5040
+"""It has many divisors, as operators that split an axis want."""
 
 
 def standalone_node(node: Node) -> NodeProto:
@@ -20,18 +25,43 @@ def standalone_node(node: Node) -> NodeProto:
 
 
 def infer_with_onnx(node: Node) -> list[TensorType]:
+    symbols: dict[Dim, str] = {}
+    inferred = _infer(node, lambda size: symbols.setdefault(size, f"d{len(symbols)}"))
+    if not inferred:
+        return []
+    answers = [_from_onnx(each, {name: size for size, name in symbols.items()}) for each in inferred]
+    if not symbols:
+        return answers
+    # Some of onnx's rules read a dynamic size as 0. A size that is really fixed is the same for a sample.
+    samples = [_from_onnx(each, {}) for each in _infer(node, lambda size: _SAMPLE_SIZE) or ()]
+    return [*map(_confirmed, answers, samples or [UNKNOWN] * len(answers))]
+
+
+def is_refused_by_onnx(node: Node) -> bool:
+    """Whether onnx's inference finds that a node's inputs do not fit it, whatever their dynamic sizes."""
+    return _infer(node, lambda size: None) is None
+
+
+def _confirmed(answer: TensorType, sample: TensorType) -> TensorType:
+    if answer.shape is None:
+        return answer
+    if sample.shape is None or sample.rank != answer.rank:
+        return tensor_type(answer.elem_type, [FRESH if size == 0 else size for size in answer.shape])
+    pairs = zip(answer.shape, sample.shape, strict=True)
+    return tensor_type(answer.elem_type, [FRESH if isinstance(a, int) and a != b else a for a, b in pairs])
+
+
+def _infer(node: Node, spell: Callable[[Dim], int | str | None]) -> list[TypeProto] | None:
+    """The output types; empty if onnx cannot be asked, and None if it refuses the node."""
     signature = node.op.signature
     present = {f"x{slot}": value for slot, value in enumerate(node.inputs) if value.type is not ABSENT}
     if signature is None or node.subgraphs or not all(value.type.elem_type for value in present.values()):
         return []
-    symbols: dict[Dim, str] = {}
     types: dict[str, TypeProto] = {}
     data: dict[str, TensorProto] = {}
     for name, value in present.items():
-        dims = value.shape and [
-            d if isinstance(d, int) else symbols.setdefault(d, f"d{len(symbols)}") for d in value.shape
-        ]
-        types[name] = helper.make_tensor_type_proto(value.type.elem_type, dims)  # type: ignore[arg-type]
+        dims = value.shape and [size if isinstance(size, int) else spell(size) for size in value.shape]
+        types[name] = helper.make_tensor_type_proto(value.type.elem_type, dims)
         if value.type.numbers is not None and value.type.fixed_shape is not None:
             data[name] = helper.make_tensor(
                 name, value.type.elem_type, value.type.fixed_shape, value.type.numbers
@@ -49,9 +79,8 @@ def infer_with_onnx(node: Node) -> list[TensorType]:
         ValueError,
         IndexError,
     ):
-        return []
-    sizes = {name: size for size, name in symbols.items()}
-    return [_from_onnx(inferred[name], sizes) if name in inferred else UNKNOWN for name in proto.output]
+        return None
+    return [inferred.get(name, TypeProto()) for name in proto.output]
 
 
 def _from_onnx(inferred: TypeProto, sizes: dict[str, Dim]) -> TensorType:

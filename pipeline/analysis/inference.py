@@ -2,20 +2,24 @@
 
 import math
 from collections.abc import Hashable
+from operator import attrgetter
 
 from burnish.pipeline.analysis import arithmetic_shapes, control_shapes, layout_shapes, vendor_shapes  # noqa: F401
 from burnish.pipeline.analysis.elements import follow_elements
 from burnish.pipeline.analysis.fallback import infer_with_onnx
 from burnish.pipeline.analysis.registry import FRESH, SHAPE_RULES
-from burnish.pipeline.graph import sizes
+from burnish.pipeline.graph import kinds, sizes
 from burnish.pipeline.graph.model import Model
-from burnish.pipeline.graph.nodes import Node, Value
+from burnish.pipeline.graph.nodes import Graph, Node, Value
 from burnish.pipeline.graph.sizes import Dim
 from burnish.pipeline.graph.types import UNKNOWN, Shape, TensorType, tensor_type
 
 # Their shapes depend on more than their input types: on float constants, or on subgraphs.
 _NOT_MEMOIZED = frozenset({"If", "Loop", "Range", "Resize", "Scan", "Upsample"})
+_READ_LISTS = kinds.REDUCTIONS | {"Pad", "Slice", "Split", "Squeeze", "Unsqueeze"}
 _MAX_RANK = 64
+_MAX_LOOP_DEPTH = 2
+"""Each level of nesting multiplies the time that it takes to derive the types within a loop."""
 
 
 class Inference:
@@ -26,6 +30,7 @@ class Inference:
         self._exact: dict[Hashable, TensorType] = {}
         """The answers for nodes with one output in which nothing is FRESH: nearly all."""
         self._answers: dict[Hashable, list[TensorType]] = {}
+        self._loop_depth = 0
         for value in model.graph.inputs:
             value.type = _settle(value.type, UNKNOWN)
 
@@ -52,7 +57,7 @@ class Inference:
             answers = self._derive(node)
             is_exact = len(answers) == 1 and _is_complete(answers[0])
             # More may be known of a Reshape later, when a size has turned out never to be 0.
-            if node.op.kind not in _NOT_MEMOIZED and (is_exact or node.op.kind != "Reshape"):
+            if _follows_from_types(node) and (is_exact or node.op.kind != "Reshape"):
                 self._answers[key] = answers
                 if is_exact:
                     self._exact[key] = answers[0]
@@ -68,7 +73,25 @@ class Inference:
         if known.shape is not None and known.elem_type == value.type.elem_type:
             value.type = known
 
+    def _results_of(self, body: Graph, arguments: list[TensorType]) -> list[TensorType]:
+        """The types of a body's outputs if its inputs had these types. The body is left as it was."""
+        nodes = sorted((node for graph in body.walk() for node in graph.nodes()), key=attrgetter("position"))
+        saved = {value: value.type for node in nodes for value in node.outputs}
+        saved |= {value: value.type for value in body.inputs}
+        for value, argument in zip(body.inputs, arguments, strict=True):
+            value.type = _settle(argument, value.type)
+        self._loop_depth += 1
+        for node in nodes:
+            self.infer(node)
+        self._loop_depth -= 1
+        results = [value.type for value in body.outputs]
+        for value, known in saved.items():
+            value.type = known
+        return results
+
     def _derive(self, node: Node) -> list[TensorType]:
+        if node.subgraphs and node.op.kind in ("Loop", "Scan") and self._loop_depth < _MAX_LOOP_DEPTH:
+            return control_shapes.loop_types(node, self._results_of)
         rule = SHAPE_RULES.get(node.op.kind)
         answer = rule(node, self._nonzero) if rule else None
         answers = (
@@ -83,6 +106,16 @@ class Inference:
                     tensor_type(output.elem_type, output.shape, [FRESH if e is None else e for e in elements])
                 ]
         return answers
+
+
+def _follows_from_types(node: Node) -> bool:
+    """Whether the input types hold all that a rule reads. They leave out the elements of long lists."""
+    kind = node.op.kind
+    if kind in _NOT_MEMOIZED:
+        return False
+    return kind not in _READ_LISTS or all(
+        value.type.elements is not None or value.type.rank != 1 for value in node.inputs[1:]
+    )
 
 
 def _is_complete(answer: TensorType) -> bool:

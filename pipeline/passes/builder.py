@@ -103,11 +103,13 @@ class Builder:
             operator = self.model.operators.make(node.kind, changed, len(values), len(node.outputs))
         return self._add(operator, values, node)[0]
 
+    def can_replace(self, old: Value, new: Value) -> bool:
+        """False if a graph's output would need an Identity, and the opset has none for its type."""
+        return new.type.elem_type in self._copyable or not _needs_identity(old, new)
+
     def replace(self, old: Value, new: Value) -> None:
         """Make all that reads `old` read `new`, which must not depend on it, and drop what that frees."""
-        if old is new or not old.uses:
-            return
-        if new.type.elem_type not in self._copyable and _needs_identity(old, new):
+        if old is new or not old.uses or not self.can_replace(old, new):
             return
         if self.notes is not None:
             self.notes.append(f"replaced {_describe(old)} by {_describe(new)}")
@@ -187,6 +189,8 @@ class Builder:
                 max([v.producer.position for v in inputs if v.producer], default=0),
             )
         outputs = [Value(None) for _ in range(operator.output_count)]
+        if origin is not None and len(outputs) > 1:
+            outputs = [Value("" if old.name == "" else None) for old in origin.outputs]
         node = self.model.add(Node(operator, inputs, outputs, b"", graph, position))
         self.built.append(node)
         if origin is None:

@@ -7,10 +7,13 @@ from burnish.pipeline.graph.nodes import Node, Value
 from burnish.pipeline.graph.types import DTYPES, Shape
 from burnish.pipeline.passes.builder import Builder
 from burnish.pipeline.passes.definition import node_pass
-from burnish.pipeline.rules.patterns import MAX_SIBLINGS, same_shape
+from burnish.pipeline.rules.patterns import MAX_SIBLINGS, same_shape, uniform
 from burnish.pipeline.rules.views import reshaped
 
 _FILLS = ("ConstantOfShape", "Expand")
+_MOVES = kinds.VIEWS | {"Cast", "Expand", "Gather", "Slice", "Split", "Tile", "Transpose"}
+_MAX_MOVES = 8
+_INITIAL_STATES = (5, 6)
 
 
 @node_pass("Expand", "Tile")
@@ -71,6 +74,29 @@ def leave_expand_to_broadcasting(node: Node, build: Builder) -> None:
         ):
             build.anchor = reader
             build.replace(reader.output, build.like(reader, *inputs))
+
+
+@node_pass("GRU", "LSTM", "RNN")
+def remove_zero_initial_states(node: Node, build: Builder) -> list[Value] | None:
+    """Removes a recurrent layer's initial state if it is all zeros, which is the default."""
+    inputs = [
+        None if slot in _INITIAL_STATES and _is_zeros(value) else value
+        for slot, value in enumerate(node.inputs)
+    ]
+    if None not in inputs:
+        return None
+    successor = build.like(node, *inputs).producer
+    return successor and successor.outputs
+
+
+def _is_zeros(value: Value, depth: int = _MAX_MOVES) -> bool:
+    if (node := value.producer) is None or not depth:
+        return uniform(value) == 0
+    if node.op.kind == "ConstantOfShape":
+        return bool(fill_value(node) == 0)
+    if node.op.kind == "Concat":
+        return len(node.inputs) <= _MAX_MOVES and all(_is_zeros(part, depth // 2) for part in node.inputs)
+    return node.op.kind in _MOVES and _is_zeros(node.inputs[0], depth - 1)
 
 
 def _shape_with(node: Node, inputs: list[Value]) -> Shape | None:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from burnish.pipeline.analysis.failures import FailingGraphs
 from burnish.pipeline.graph.model import Model
 from burnish.pipeline.graph.nodes import Graph, Node, Value
 from burnish.pipeline.graph.operator import signature, standard_domain
@@ -16,17 +17,50 @@ _BYTES_PER_NODE = 40
 
 @node_pass("If")
 def inline_constant_if(node: Node, build: Builder) -> list[Value] | None:
-    """An If with a constant condition becomes the branch that it takes."""
+    """Replaces an If whose condition is constant with the nodes of the branch that it takes."""
     if (condition := scalar(node.inputs[0])) is None:
         return None
-    branch = node.subgraph("then_branch" if condition else "else_branch")
-    if branch.sparse_weights or branch.inputs or len(branch.outputs) != len(node.outputs):
+    return _inline_branch(node, node.subgraph("then_branch" if condition else "else_branch"), build)
+
+
+def _inline_branch(node: Node, branch: Graph, build: Builder) -> list[Value] | None:
+    results = branch.outputs
+    if branch.sparse_weights or branch.inputs or len(results) != len(node.outputs):
         return None
-    for value in branch.outputs:
-        if value.producer is not None and value.producer.graph is branch:
-            value.name = None
+    own = {value for value in results if value.producer is not None and value.producer.graph is branch}
+    # Once the nodes have moved, every output must be replaced.
+    if len(own) < len(results) and not all(map(build.can_replace, node.outputs, results)):
+        return None
+    for value in own:
+        value.name = None
+    if node.graph.value_info:
+        for name, annotation in branch.value_info.items():
+            node.graph.value_info.setdefault(name, annotation)
     build.revisit(build.model.hoist(branch, node.graph))
-    return branch.outputs
+    return results
+
+
+@graph_pass()
+def remove_failing_branches(graph: Graph, build: Builder) -> None:
+    """Removes a branch of an If, or the body of a Loop, whose shapes make it fail whenever it runs.
+
+    A model that works never runs it. With constant shapes, onnxruntime would refuse to load the model.
+    """
+    failing = graph.known.get(FailingGraphs) or graph.known.setdefault(FailingGraphs, FailingGraphs())
+    for node in [node for node in build.model.nodes if node.subgraphs]:
+        if not node.alive or node.op.kind not in ("If", "Loop"):
+            continue
+        working = [subgraph for subgraph in node.subgraphs if subgraph not in failing]
+        if len(working) != len(node.subgraphs) - 1:
+            continue
+        results = _inline_branch(node, working[0], build) if working else _without_iterations(node)
+        for old, new in zip(node.outputs, results or (), strict=False):
+            build.replace(old, new)
+
+
+def _without_iterations(loop: Node) -> list[Value] | None:
+    states = loop.inputs[2:]
+    return None if any(value.uses for value in loop.outputs[len(states) :]) else states
 
 
 @graph_pass(early=True)

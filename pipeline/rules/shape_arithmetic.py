@@ -9,7 +9,7 @@ from burnish.pipeline.graph.nodes import Node, Value
 from burnish.pipeline.graph.types import DTYPES, INT64, Shape, TensorType, tensor_type
 from burnish.pipeline.passes.builder import Builder, Operand
 from burnish.pipeline.passes.definition import node_pass
-from burnish.pipeline.rules.patterns import is_before, is_movable
+from burnish.pipeline.rules.patterns import MAX_SIBLINGS, is_before, is_movable
 
 _MOVES = (*kinds.VIEWS, "Concat", "Expand", "Gather", "Shape", "Slice")
 _COMPUTES = (*kinds.BROADCASTING, "Abs", "Cast", "Neg", "Not", "ReduceProd", "Size", "Transpose")
@@ -82,13 +82,19 @@ def _offer_as_source(node: Node) -> None:
 
 
 def _source_of(wanted: Shape, node: Node, build: Builder) -> Value | None:
-    """The first tensor whose shape has all these sizes."""
+    """The earliest tensor whose shape has all these sizes. One order for all sizes rules out a cycle."""
     dynamic = next(size for size in wanted if not isinstance(size, int))
-    candidates = [*_inputs_with(dynamic, build), *node.graph.known.get(dynamic, ())]
-    for tensor in candidates:
-        if is_before(tensor, node) and all(size in (tensor.shape or ()) for size in wanted):
-            return tensor
-    return node.inputs[0] if node.op.kind == "Shape" else None
+    own = node.inputs[:1] if node.op.kind == "Shape" else []
+    candidates = [
+        tensor
+        for tensor in (*_inputs_with(dynamic, build), *own, *node.graph.known.get(dynamic, ()))
+        if (tensor in own or is_before(tensor, node)) and all(size in (tensor.shape or ()) for size in wanted)
+    ]
+    return min(candidates, key=_age, default=None)
+
+
+def _age(tensor: Value) -> int:
+    return tensor.producer.position if tensor.producer else -1
 
 
 def _inputs_with(size: object, build: Builder) -> list[Value]:
@@ -104,14 +110,23 @@ def _inputs_with(size: object, build: Builder) -> list[Value]:
 
 def _reads_directly(node: Node, source: Value, build: Builder) -> bool:
     if node.op.kind in ("Shape", "Size"):
-        return node.inputs[0] is source
+        return node.inputs[0] is source or _would_grow(node, source, build)
     measure = node.inputs[0].produced_by("Shape")
-    if measure is None or measure.inputs[0] is not source or node.op.kind == "Concat":
+    # The Shapes of two tensors of one shape are merged, so either will do.
+    if measure is None or measure.inputs[0].shape != source.shape or node.op.kind == "Concat":
         return False
     if any(value.constant is None for value in node.inputs[1:]):
         return False
     known = node.output.type
     return _span(source, known.elements or (), known.fixed_shape or (), build) is None
+
+
+def _would_grow(measure: Node, source: Value, build: Builder) -> bool:
+    """Whether one Shape would become a Shape and a Gather, although its tensor is computed anyway."""
+    known, tensor = measure.output.type, measure.inputs[0]
+    if _span(source, known.elements or (), known.fixed_shape or (), build) is not None:
+        return False
+    return any(reader.op.kind not in ("Shape", "Size") for reader in tensor.readers()[:MAX_SIBLINGS])
 
 
 def _span(source: Value, wanted: Shape, shape: tuple[int, ...], build: Builder) -> dict[str, int] | None:

@@ -5,13 +5,14 @@ from operator import attrgetter
 
 import numpy as np
 
+from burnish.pipeline.analysis.quantized import is_unit
 from burnish.pipeline.graph import sizes
 from burnish.pipeline.graph.arguments import Cut, axis_of, pad_widths, slice_cuts
 from burnish.pipeline.graph.nodes import Node, Value
 from burnish.pipeline.graph.sizes import Dim
 from burnish.pipeline.passes.builder import Builder
 from burnish.pipeline.passes.definition import NodeResult, Outcome, node_pass
-from burnish.pipeline.rules.patterns import MAX_SIBLINGS, same_shape, split
+from burnish.pipeline.rules.patterns import MAX_SIBLINGS, only_reader, same_shape, split
 
 _END = 2**63 - 1
 _FIRST = -(2**63)
@@ -72,7 +73,13 @@ def _from_the_end(index: Dim, size: Dim) -> Dim:
 def merge_slices(node: Node, build: Builder) -> Value | None:
     """Two Slices in a row are one."""
     inner = node.inputs[0].only_from("Slice")
-    if inner is None or not (first := _real_cuts(inner)) or not (second := _real_cuts(node)):
+    if inner is None or (cuts := _merged_cuts(inner, node)) is None:
+        return None
+    return _slice(build, inner.inputs[0], cuts)
+
+
+def _merged_cuts(inner: Node, node: Node) -> dict[int, Cut] | None:
+    if not (first := _real_cuts(inner)) or not (second := _real_cuts(node)):
         return None
     source, cuts = inner.inputs[0], first | second
     # Where the rank is unknown, a negative axis may be any other.
@@ -82,7 +89,7 @@ def merge_slices(node: Node, build: Builder) -> Value | None:
         if source.shape is None or (both := _compose(first[axis], second[axis], source.shape[axis])) is None:
             return None
         cuts[axis] = both
-    return _slice(build, source, cuts)
+    return cuts if all(isinstance(bound, int) for cut in cuts.values() for bound in cut) else None
 
 
 def _compose(first: Cut, second: Cut, size: Dim) -> Cut | None:
@@ -119,9 +126,19 @@ def split_for_slices(node: Node, build: Builder) -> None:
         offset += parts[-1][1]
     if len(parts) < 2 or offset != (source.shape or ())[axis]:
         return
+    if any(is_unit(part) for part, _ in parts):
+        return
+    # A Split saves a node for each part but one. Merging saves one for each Slice that follows a part.
+    if sum(_merges_with_reader(part) for part, _ in parts) >= len(parts) - 1:
+        return
     build.anchor = min((part for part, _ in parts), key=attrgetter("position"))
     for (part, _), output in zip(parts, split(build, source, axis, [n for _, n in parts]), strict=True):
         build.replace(part.output, output)
+
+
+def _merges_with_reader(part: Node) -> bool:
+    reader = only_reader(part.output, "Slice")
+    return reader is not None and reader.inputs[0] is part.output and _merged_cuts(part, reader) is not None
 
 
 def _stretch(node: Node) -> tuple[int, int, int] | None:
