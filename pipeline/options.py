@@ -161,8 +161,12 @@ def flag_of(name: str) -> str:
     return _IRREGULAR_FLAGS.get(name) or "--" + name.replace("_", "-")
 
 
-def checked_options(given: dict[str, Any]) -> Options:
-    """The options that a Python caller gave as keyword arguments."""
+def _keyword_of(name: str) -> str:
+    return "verify=False" if name == "verify" else name
+
+
+def checked_options(given: dict[str, Any], *, alone: bool = True) -> Options:
+    """The options that a Python caller gave. Unless they stand `alone`, others may yet complete them."""
     if name := min(given.keys() - Options.model_fields.keys(), default=None):
         raise OptionError(f"there is no option {name!r}{suggestion(name, Options.model_fields)}")
     given = given | {name: (given[name],) for name in _LISTS if isinstance(given.get(name), str)}
@@ -171,6 +175,6 @@ def checked_options(given: dict[str, Any]) -> Options:
     except ValidationError as error:
         problem = error.errors()[0]
         raise OptionError(f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}") from None
-    if problem_text := options.contradiction(lambda name: "verify=False" if name == "verify" else name):
-        raise OptionError(problem_text)
+    if alone and (contradiction := options.contradiction(_keyword_of)):
+        raise OptionError(contradiction)
     return options
