@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,13 @@ from numba.extending import intrinsic, overload, register_jitable
 
 from burnish.kernels import jit
 
+_register = cache(register_jitable)
+"""Loops may share a helper, and a second registration would make its calls ambiguous."""
+
 
 def compile_with_cache(function: Callable[..., Any], helpers: Iterable[Callable[..., Any]]) -> Any:
     for helper in helpers:
-        register_jitable(helper)
+        _register(helper)
     dispatcher: Any = numba.njit(nogil=True)(function)
     # Numba raises when it finds no folder to cache in. Each process then compiles for itself.
     with suppress(RuntimeError):
@@ -44,11 +48,18 @@ class _Cache(caching.FunctionCache):
             super().save_overload(sig, data)  # type: ignore[no-untyped-call]
 
 
-def _prefetch_instruction(_typing_context: Any, array: Any, index: Any) -> Any:
+def _address(context: Any, builder: Any, types: Any, arguments: Any, position: int) -> Any:
+    """That of `array[index]`, where those two are the arguments from this position on."""
+    data = context.make_array(types[position])(context, builder, arguments[position]).data
+    return builder.gep(
+        data, [context.cast(builder, arguments[position + 1], types[position + 1], numba.intp)]
+    )
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def _prefetch(_typing_context: Any, array: Any, index: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        data = context.make_array(array)(context, builder, arguments[0]).data
-        offset = context.cast(builder, arguments[1], index, numba.intp)
-        address = builder.bitcast(builder.gep(data, [offset]), cgutils.voidptr_t)
+        address = builder.bitcast(_address(context, builder, signature.args, arguments, 0), cgutils.voidptr_t)
         word = ir.IntType(32)
         prototype = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, word, word, word])
         function = cgutils.get_or_insert_function(builder.module, prototype, "llvm.prefetch.p0")
@@ -59,6 +70,43 @@ def _prefetch_instruction(_typing_context: Any, array: Any, index: Any) -> Any:
     return numba.void(array, index), generate
 
 
-_prefetch: Any = intrinsic(_prefetch_instruction)
+@intrinsic  # type: ignore[untyped-decorator]
+def _fetch_add(_typing_context: Any, array: Any, index: Any, amount: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        address = _address(context, builder, signature.args, arguments, 0)
+        # No ordering is needed, since threads read what others wrote only after they have been joined.
+        return builder.atomic_rmw("add", address, arguments[2], "monotonic")
+
+    return array.dtype(array, index, array.dtype), generate
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def _load_word(_typing_context: Any, data: Any, at: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        address = _address(context, builder, signature.args, arguments, 0)
+        return builder.load(builder.bitcast(address, ir.IntType(64).as_pointer()), align=1)
+
+    return numba.uint64(data, at), generate
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def _copy_bytes(_typing_context: Any, target: Any, to: Any, source: Any, start: Any, count: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        addresses = (_address(context, builder, signature.args, arguments, position) for position in (0, 2))
+        cgutils.raw_memcpy(builder, *addresses, arguments[4], 1)
+        return context.get_dummy_value()
+
+    return numba.void(target, to, source, start, numba.intp), generate
+
+
 overload(jit.prefetch)(lambda array, index: lambda array, index: _prefetch(array, index))
 overload(jit.unsigned)(lambda index: lambda index: numba.uint32(index))
+overload(jit.fetch_add)(
+    lambda array, index, amount: lambda array, index, amount: _fetch_add(array, index, amount)
+)
+overload(jit.load_word)(lambda data, at: lambda data, at: _load_word(data, at))
+overload(jit.copy_bytes)(
+    lambda target, to, source, start, count: (
+        lambda target, to, source, start, count: _copy_bytes(target, to, source, start, count)
+    )
+)

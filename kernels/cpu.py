@@ -8,20 +8,22 @@ sort it waits for all of its edges, and in a search for any one.
 spoil that number but leave it negative.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
-from burnish.kernels import memory
+from burnish.kernels import memory, threads
 from burnish.kernels.adjacency import AHEAD, Adjacency, adjacency, is_worth_compiling, occurrences
 from burnish.kernels.cycles import cycle_among
 from burnish.kernels.edges import Edges, Ids
-from burnish.kernels.jit import Loop, prefetch, unsigned, worth_compiling
+from burnish.kernels.jit import Loop, fetch_add, prefetch, unsigned, worth_compiling
 from burnish.kernels.lookahead import descendants_to_prefetch
 
 _WIDE = 32
 """From this many nodes on, a level has enough independent cache misses to overlap them."""
+_NODES_AHEAD = 24
 _BATCH = 4096
 """Edges gathered at a time: few enough to stay in the first-level cache."""
 
@@ -52,7 +54,9 @@ def traverse(
         queue = memory.zeros(len(waiting) + 1)
         queue[: len(frontier)] = frontier
         ahead = descendants_to_prefetch(graph, len(frontier))
-        _ADVANCE.compiled(_Arrays(*graph, waiting, queue, memory.zeros(_BATCH), ahead), len(frontier), level)
+        _advance_in_threads(
+            _Arrays(*graph, waiting, queue, memory.zeros(_BATCH + AHEAD), ahead), len(frontier), level
+        )
     else:
         _advance_plainly(graph, waiting, frontier.tolist(), level)
     np.invert(waiting, out=waiting)
@@ -96,14 +100,32 @@ class _Arrays(NamedTuple):
     ahead: Ids
 
 
-def _advance(arrays: _Arrays, tail: int, level: int) -> None:
-    """The current level is `queue[head:tail]`, and the next is appended behind it."""
-    head = 0
+def _advance_in_threads(arrays: _Arrays, tail: int, level: int) -> None:
+    """Levels that are wide enough are shared among threads, and this one runs the stretches between them."""
+    alone_below = (
+        2 * threads.ITEMS_PER_THREAD if threads.parts_for(len(arrays.waiting)) > 1 else len(arrays.queue)
+    )
+    head, tail, level = _ADVANCE.compiled(arrays, 0, tail, level, alone_below)
     while head < tail:
+        end = np.array([tail], np.int32)
+        shares = threads.even_shares(head, tail, threads.parts_for(tail - head))
+        threads.in_parallel(partial(_ADVANCE_SHARE.compiled, arrays, end, level), shares)
+        head, tail, level = _ADVANCE.compiled(arrays, tail, int(end[0]), level + 1, alone_below)
+
+
+def _advance(arrays: _Arrays, head: int, tail: int, level: int, stop_width: int) -> tuple[int, int, int]:
+    """The current level is `queue[head:tail]`, and the next is appended behind it."""
+    while 0 < tail - head < stop_width:
         if tail - head < _WIDE:
             head, tail, level = _advance_while_narrow(arrays, head, tail, level)
         else:
-            head, tail, level = tail, _advance_wide(arrays, head, tail, level), level + 1
+            head, tail, level = tail, _advance_wide(arrays, arrays.batch, head, tail, level, None), level + 1
+    return head, tail, level
+
+
+def _advance_share(arrays: _Arrays, end: Ids, level: int, head: int, tail: int) -> None:
+    """One thread's part of a level. All threads append at `end[0]`, in an order that changes no level."""
+    _advance_wide(arrays, np.zeros(_BATCH + AHEAD, np.int32), head, tail, level, end)
 
 
 def _advance_while_narrow(arrays: _Arrays, head: int, tail: int, level: int) -> tuple[int, int, int]:
@@ -133,31 +155,42 @@ def _advance_while_narrow(arrays: _Arrays, head: int, tail: int, level: int) -> 
     return head, tail, level
 
 
-def _advance_wide(arrays: _Arrays, head: int, tail: int, level: int) -> int:
+def _advance_wide(arrays: _Arrays, batch: Ids, head: int, tail: int, level: int, end: Ids | None) -> int:
     """One level, its edges gathered into batches so that their ends can be fetched ahead."""
-    offsets, successors, waiting, queue, batch, _ = arrays
+    offsets, successors, waiting, queue, _, _ = arrays
     last = tail - 1
     size = 0
     for position in range(head, last + 1):
-        upcoming = queue[unsigned(min(position + 2 * AHEAD, last))]
+        upcoming = queue[unsigned(min(position + 2 * _NODES_AHEAD, last))]
         prefetch(offsets, upcoming)
         prefetch(waiting, upcoming)
-        prefetch(successors, offsets[unsigned(queue[unsigned(min(position + AHEAD, last))])])
+        prefetch(successors, offsets[unsigned(queue[unsigned(min(position + _NODES_AHEAD, last))])])
         node = unsigned(queue[unsigned(position)])
         waiting[node] = ~level
         for edge in range(offsets[node], offsets[node + 1]):
             batch[unsigned(size)] = successors[unsigned(edge)]
             size += 1
             if size == _BATCH:
-                tail = _arrive_in_batch(batch, size, waiting, queue, tail)
+                tail = _arrive_in_batch(batch, size, waiting, queue, tail, end)
                 size = 0
-    return _arrive_in_batch(batch, size, waiting, queue, tail)
+    return _arrive_in_batch(batch, size, waiting, queue, tail, end)
 
 
-def _arrive_in_batch(batch: Ids, size: int, waiting: Ids, queue: Ids, tail: int) -> int:
-    for position in range(size):
-        prefetch(waiting, batch[unsigned(min(position + AHEAD, size - 1))])
-        tail = _arrive(unsigned(batch[position]), waiting, queue, tail)
+def _arrive_in_batch(batch: Ids, size: int, waiting: Ids, queue: Ids, tail: int, end: Ids | None) -> int:
+    """Without a shared `end` this thread is alone, and needs no atomics."""
+    if end is None:
+        for position in range(size):
+            prefetch(waiting, batch[position + AHEAD])
+            tail = _arrive(unsigned(batch[position]), waiting, queue, tail)
+    else:
+        ready = 0
+        for position in range(size):
+            prefetch(waiting, batch[position + AHEAD])
+            batch[unsigned(ready)] = node = batch[position]
+            ready += fetch_add(waiting, unsigned(node), -1) == 1
+        start = fetch_add(end, 0, ready)
+        for position in range(ready):
+            queue[unsigned(start + position)] = batch[position]
     return tail
 
 
@@ -184,4 +217,5 @@ def _counting_sort(levels: Ids, cursors: Ids, order: Ids) -> None:
 
 
 _ADVANCE = Loop(_advance, _advance_while_narrow, _advance_wide, _arrive_in_batch, _arrive)
+_ADVANCE_SHARE = Loop(_advance_share, _advance_wide, _arrive_in_batch, _arrive)
 _COUNTING_SORT = Loop(_counting_sort)

@@ -38,6 +38,23 @@ def unsigned(index: int) -> int:
     return index
 
 
+def fetch_add(array: Any, index: int, amount: int) -> int:
+    """Add to `array[index]` and return its earlier value. In compiled code, no other thread comes between."""
+    earlier: int = array[index]
+    array[index] = earlier + amount
+    return earlier
+
+
+def load_word(data: Any, at: int) -> Any:
+    """The eight bytes from `data[at]` on as one uint64, wherever they are aligned."""
+    return np.frombuffer(data, np.uint64, 1, at)[0]
+
+
+def copy_bytes(target: Any, to: int, source: Any, start: int, count: int) -> None:
+    """In compiled code a bare memcpy, without the checks and copies of a slice assignment."""
+    target[to : to + count] = source[start : start + count]
+
+
 class Loop(Generic[Result]):
     """A function over flat arrays and integers that means the same in Python and in Numba.
 

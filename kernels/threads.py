@@ -1,12 +1,22 @@
-"""How many threads this process may keep busy."""
+"""How many threads this process may keep busy, and how work is shared among them."""
 
 import math
 import os
 import sys
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
+from typing import Any, TypeVar
+
+Result = TypeVar("Result")
 
 VARIABLE = "BURNISH_THREADS"
+ITEMS_PER_THREAD = 2**14
+"""Starting a thread takes as long as a few thousand cache misses."""
+MAX_OWNERS = 8
+"""Where each thread reads the whole input to pick out its share, more would mostly add reading."""
 
 _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
@@ -41,3 +51,22 @@ def set_thread_budget(threads: int | None) -> None:
     if threads is not None and threads < 1:
         raise ValueError(f"the thread budget must be at least 1, not {threads}")
     _budget = threads
+
+
+def parts_for(items: int) -> int:
+    """Among how many threads to share this many nodes, edges or names."""
+    return min(thread_budget(), items // ITEMS_PER_THREAD) if items >= 2 * ITEMS_PER_THREAD else 1
+
+
+def even_shares(start: int, stop: int, parts: int) -> list[tuple[int, int]]:
+    """`range(start, stop)` cut into this many ranges, each given by its start and stop."""
+    return [*pairwise(start + (stop - start) * part // parts for part in range(parts + 1))]
+
+
+def in_parallel(work: Callable[..., Result], shares: Sequence[tuple[Any, ...]]) -> list[Result]:
+    """`work(*share)` for every share at once. The threads end with the call, so a fork inherits none."""
+    if len(shares) == 1:
+        return [work(*shares[0])]
+    with ThreadPoolExecutor(len(shares) - 1) as pool:
+        others = [pool.submit(work, *share) for share in shares[1:]]
+        return [work(*shares[0]), *(other.result() for other in others)]
