@@ -6,15 +6,17 @@ from typing import SupportsIndex, TypeVar
 import numpy as np
 import numpy.typing as npt
 
+from burnish.kernels import memory
 from burnish.kernels.adjacency import adjacency, is_worth_compiling, occurrences
 from burnish.kernels.cycles import cycle_among, cycle_from_backward_path
 from burnish.kernels.edges import Array, Ids, checked_edges, checked_ids, to_host
 from burnish.kernels.errors import CycleError
-from burnish.kernels.jit import Loop
+from burnish.kernels.jit import Loop, prefetch, unsigned
 
 Node = TypeVar("Node", bound=Hashable)
 
 _NEW, _OPEN, _DONE = 0, 1, 2
+_NONE, _MANY = -1, -2
 
 
 def depth_first_order(src: Array, dst: Array, num_nodes: SupportsIndex) -> Ids:
@@ -41,13 +43,15 @@ def order_from_targets(src: Array, dst: Array, num_nodes: SupportsIndex, targets
     targets = to_host(checked_ids("targets", targets, edges.num_nodes))
     compiled = is_worth_compiling(edges)
     offsets, predecessors = adjacency(edges.reversed(), compiled)
-    states = np.zeros(edges.num_nodes, np.uint8)
-    path, resume_at, order = (np.empty(edges.num_nodes, np.int32) for _ in range(3))
-    placed, cycle_start, cycle_end = _FROM_TARGETS.version(compiled)(
-        offsets, predecessors, targets, states, path, resume_at, order
+    states, first_two = np.zeros(edges.num_nodes, np.uint8), memory.zeros(2 * edges.num_nodes)
+    # Only as much of the stack is touched, and so takes memory, as the search is deep.
+    stack, order = np.empty(edges.num_nodes + edges.count + 1, np.int32), np.empty(edges.num_nodes, np.int32)
+    placed, depth = _FROM_TARGETS.version(compiled)(
+        offsets, predecessors, targets, states, first_two, stack, order
     )
-    if cycle_start < cycle_end:
-        raise cycle_from_backward_path(path[cycle_start:cycle_end])
+    if depth:
+        path = ~stack[:depth][stack[:depth] < 0]
+        raise cycle_from_backward_path(path[np.flatnonzero(path == stack[depth])[0] :])
     return order[:placed]
 
 
@@ -103,41 +107,47 @@ def _from_targets(
     predecessors: Ids,
     targets: Ids,
     states: npt.NDArray[np.uint8],
-    path: Ids,
-    resume_at: Ids,
+    first_two: Ids,
+    stack: Ids,
     order: Ids,
-) -> tuple[int, int, int]:
-    """Returns how many nodes were placed, and the span of `path` that is a cycle, if there is one."""
+) -> tuple[int, int]:
+    """Returns how many nodes were placed and, if `stack[depth]` closes a cycle, that depth.
+
+    The stack holds the nodes to visit, and `~node` for those on the current path. Most nodes have at most two
+    predecessors, and with those in `first_two` a step waits for one cache miss instead of two in a row.
+    """
+    for node in range(len(states)):
+        start, count = offsets[node], offsets[node + 1] - offsets[node]
+        first_two[2 * node] = _NONE if count == 0 else predecessors[start] if count <= 2 else _MANY
+        first_two[2 * node + 1] = predecessors[start + 1] if count == 2 else _NONE
     placed = 0
     for target in targets:
-        if states[target] == _DONE:
-            continue
-        depth, node, edge = 0, target, offsets[target]
-        states[node] = _OPEN
-        while True:
-            if edge == offsets[node + 1]:
-                states[node] = _DONE
-                order[placed] = node
+        stack[0], depth = target, 1
+        while depth:
+            depth -= 1
+            node = stack[depth]
+            if node < 0:
+                states[unsigned(~node)] = _DONE
+                order[placed] = ~node
                 placed += 1
-                if depth == 0:
-                    break
-                depth -= 1
-                node, edge = path[depth], resume_at[depth]
-                continue
-            needed = predecessors[edge]
-            edge += 1
-            if states[needed] == _DONE:
-                continue
-            path[depth], resume_at[depth] = node, edge
-            depth += 1
-            if states[needed] == _OPEN:
-                start = 0
-                while path[start] != needed:
-                    start += 1
-                return placed, start, depth
-            node, edge = needed, offsets[needed]
-            states[node] = _OPEN
-    return placed, 0, 0
+            elif states[unsigned(node)] == _OPEN:
+                return placed, depth
+            elif states[unsigned(node)] == _NEW:
+                states[unsigned(node)] = _OPEN
+                stack[depth] = ~node
+                depth += 1
+                has_many = first_two[unsigned(2 * node)] == _MANY
+                start, stop = (
+                    (offsets[node] + 0, offsets[node + 1] + 0) if has_many else (2 * node, 2 * node + 2)
+                )
+                for edge in range(stop - 1, start - 1, -1):
+                    needed = predecessors[edge] if has_many else first_two[edge]
+                    if needed != _NONE:
+                        prefetch(first_two, 2 * needed)
+                        prefetch(states, needed)
+                        stack[depth] = needed
+                        depth += 1
+    return placed, 0
 
 
 _FROM_SOURCES = Loop(_from_sources)

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from burnish import kernels
-from burnish.pipeline.driver.fingerprint import fingerprint
+from burnish.pipeline.driver.fingerprint import sort_fingerprint
 from burnish.pipeline.driver.job import Job, Made
 from burnish.pipeline.driver.publishing import publish, staging_folder
 from burnish.pipeline.errors import BadInputError, ConversionError, about
@@ -20,6 +20,7 @@ from burnish.pipeline.io.read.tensors import read_tensor
 from burnish.pipeline.io.wire import tags
 from burnish.pipeline.io.wire.chunks import Chunk, nested
 from burnish.pipeline.io.wire.fields import Span, walk
+from burnish.pipeline.io.wire.nesting import with_tensors
 from burnish.pipeline.io.write.reorder import Reorderer
 from burnish.pipeline.io.write.staging import (
     STAGED_NAME,
@@ -64,11 +65,6 @@ def sort(job: Job, folder: Path) -> Made:
     return Made(staged, report)
 
 
-def sort_fingerprint(job: Job, source_digest: str) -> str:
-    """Never that of a conversion of the same source."""
-    return digest_of([b"sort", fingerprint(job, source_digest).encode()])
-
-
 def _sort_model(job: Job, folder: Path, stopwatch: Stopwatch) -> _Outcome:
     with stopwatch.stage("load"):
         stored = StoredModel.open(job.source)
@@ -77,7 +73,7 @@ def _sort_model(job: Job, folder: Path, stopwatch: Stopwatch) -> _Outcome:
             moved, side_files = _copy_external_tensors(stored, folder, job.layout().side_file_name)
         with stopwatch.stage("sort"):
             reorderer = Reorderer(job.options.order, job.device, moved.get if moved else None)
-            chunks = _encode(stored, reorderer)
+            chunks = _encode(stored, reorderer, moved)
         with stopwatch.stage("write"):
             staged, sort = stage_chunks(folder, chunks, side_files), reorderer.sorts[stored.graph]
             return staged, describe_source(), describe_sorting(sort, sort.levels), reorderer.changed
@@ -103,7 +99,7 @@ def _copy_external_tensors(
     return moved, locations_of(placements)
 
 
-def _encode(stored: StoredModel, reorderer: Reorderer) -> list[Chunk]:
+def _encode(stored: StoredModel, reorderer: Reorderer, moved: dict[Span, list[Chunk]]) -> list[Chunk]:
     chunks: list[Chunk] = []
     functions = iter(stored.functions)
     for tag, record, _ in walk(stored.data, (0, len(stored.data))):
@@ -111,6 +107,8 @@ def _encode(stored: StoredModel, reorderer: Reorderer) -> list[Chunk]:
             chunks += nested(tag, reorderer.encode(stored.graph))
         elif tag == tags.MODEL_FUNCTION:
             chunks += nested(tag, reorderer.encode(next(functions).body))
+        elif tag == tags.MODEL_TRAINING:
+            chunks += with_tensors(stored.data, record, "model", moved.get)
         else:
             chunks.append(stored.data[slice(*record)])
     return chunks

@@ -9,11 +9,11 @@ import onnx
 import pytest
 
 import burnish
-from burnish.pipeline.driver.sorting import sort_file
 from burnish.pipeline.io.read import edge_lists
 from burnish.pipeline.io.wire import fields as wire
 from burnish.pipeline.options import Options
 from tests.pipeline.samples import EXPORTED, files_in, graphs, parse, without_passes
+from tests.pipeline.sorts import sort_file
 
 DIAMOND = "c = Neg(k)  a1 = Abs({x})  b1 = Exp({x})  b2 = Sin(b1)  a2 = Cos(a1)  {y} = Sum(a2, b2, c)"
 ORDERS = {

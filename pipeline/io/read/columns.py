@@ -1,4 +1,4 @@
-"""A graph or function as integer columns over the file's bytes, with no Python object per node."""
+"""Graphs as integer columns over the file's bytes, with no Python object per node."""
 
 from __future__ import annotations
 
@@ -10,11 +10,25 @@ from typing import TypeVar
 
 import numpy as np
 import numpy.typing as npt
-from onnx import AttributeProto, NodeProto
+from onnx import NodeProto
 
 from burnish.pipeline.errors import BadInputError
+from burnish.pipeline.io.read.operators import Operators
 from burnish.pipeline.io.wire import spans, tags
-from burnish.pipeline.io.wire.fields import DamagedError, Fields, Ints, Span, parse, scan, split_off, text
+from burnish.pipeline.io.wire.fields import (
+    CHECKED,
+    WHOLE,
+    Fields,
+    Ints,
+    Span,
+    SpanLists,
+    group_fields,
+    parse,
+    scan,
+    split_off,
+    text,
+)
+from burnish.pipeline.io.wire.numbering import number
 from burnish.pipeline.limits import MAX_SUBGRAPH_DEPTH
 
 Mask = npt.NDArray[np.bool_]
@@ -22,29 +36,15 @@ Item = TypeVar("Item")
 
 NO_NAME = 0
 """The id of the empty name, which marks an optional input or output that is left out."""
-_GRAPH_TAGS = (tags.ATTRIBUTE_GRAPH, tags.ATTRIBUTE_GRAPHS)
-_TENSOR_TAGS = (tags.ATTRIBUTE_TENSOR, tags.ATTRIBUTE_TENSORS)
 
-
-@dataclass(frozen=True)
-class StoredAttribute:
-    """An attribute that holds graphs or tensors, which stay in the file."""
-
-    head: AttributeProto
-    graphs: list[Columns]
-    tensors: list[Span]
-
-
-@dataclass(frozen=True)
-class StoredOperator:
-    """A type, attributes and numbers of inputs and outputs that some nodes share."""
-
-    proto: NodeProto
-    """Without the attributes in `embedded`."""
-    embedded: list[StoredAttribute]
-    subgraphs: list[Columns]
-    input_count: int
-    output_count: int
+_READS, _WRITES, _OPERATOR, _LABEL = 0, 1, 2 | WHOLE, 3 | WHOLE
+_NODE_FIELDS = np.full(128, _LABEL, np.uint8)
+_NODE_FIELDS[[tags.NODE_INPUT, tags.NODE_OUTPUT]] = _READS, _WRITES
+_NODE_FIELDS[[tags.NODE_OP_TYPE, tags.NODE_ATTRIBUTE, tags.NODE_DOMAIN, tags.NODE_OVERLOAD]] = _OPERATOR
+# Nothing reads a node's metadata, but damage in it would make the result unreadable.
+_NODE_FIELDS[tags.NODE_METADATA] |= CHECKED
+_ALL = slice(None)
+_NOTHING = np.empty(0, np.int32)
 
 
 @dataclass(frozen=True)
@@ -72,117 +72,86 @@ class Runs:
 
 
 class Columns:
-    """One graph or function body. Nodes are numbered in file order, and values by their names."""
+    """The main graph, a function's body, or else all the subgraphs at one depth within one of those.
 
-    def __init__(self, data: memoryview, span: Span, *, is_function: bool = False, depth: int = 0) -> None:
+    Subgraphs are read together, so that many small ones cost no more than one large one. Graphs and nodes
+    are numbered in file order, and values by their graph and name.
+    """
+
+    def __init__(
+        self, data: memoryview, starts: Ints, ends: Ints, *, is_function: bool = False, depth: int = 0
+    ) -> None:
         if depth > MAX_SUBGRAPH_DEPTH:
             raise BadInputError(
                 f"subgraphs are nested more than {MAX_SUBGRAPH_DEPTH} deep, which is the limit"
             )
         self.data = data
         self.is_function = is_function
-        self.records = scan(data, np.array(span[:1], np.int32), np.array(span[1:], np.int32))
-        """The graph's own fields."""
+        self.graph_count = len(starts)
+        self.records = scan(data, starts, ends)
+        """The graphs' own fields."""
         self.is_node: Mask = self.records.tag == (tags.FUNCTION_NODE if is_function else tags.GRAPH_NODE)
-        self.node_starts, self.node_ends = self.records.start[self.is_node], self.records.end[self.is_node]
-        self.node_count = len(self.node_starts)
+        self._others = np.flatnonzero(~self.is_node)
+        self.node_count = len(self.is_node) - len(self._others)
 
-        fields = scan(data, self.node_starts, self.node_ends)
-        _check_inner_messages(data, fields)
-        is_input, is_output = fields.tag == tags.NODE_INPUT, fields.tag == tags.NODE_OUTPUT
-        is_operator = (fields.tag == tags.NODE_OP_TYPE) | (fields.tag == tags.NODE_ATTRIBUTE)
-        is_operator |= (fields.tag == tags.NODE_DOMAIN) | (fields.tag == tags.NODE_OVERLOAD)
-        is_label = ~(is_input | is_output | is_operator)
-        self._label_spans = fields.record_start[is_label], fields.end[is_label]
-        self._label_offsets = self._offsets(fields, is_label)
-        input_offsets, output_offsets = self._offsets(fields, is_input), self._offsets(fields, is_output)
-        counts = input_offsets[1:] - input_offsets[:-1], output_offsets[1:] - output_offsets[:-1]
-        self.operator_ids, self.operators = self._read_operators(fields, is_operator, *counts, depth)
+        reads, writes, operator_fields, self._labels = group_fields(data, *self._node_spans(), _NODE_FIELDS)
+        self._check_device_configurations()
+        operators = Operators(data, operator_fields, np.diff(reads.offsets), np.diff(writes.offsets))
+        self.operator_ids, self.operators = operators.ids, operators.distinct
+        self.inner: Columns | None = None
+        """The subgraphs of these graphs' nodes."""
+        self.subgraph_offsets = _NOTHING
+        """If there are any, those of node `i` are the graphs of `inner` from `[i]` up to `[i + 1]`."""
+        self._capturers, captures = _NOTHING, (_NOTHING, _NOTHING)
+        if operators.subgraphs:
+            *subgraphs, self.subgraph_offsets = operators.subgraphs
+            self.inner = inner = Columns(data, subgraphs[0], subgraphs[1], depth=depth + 1)
+            self._capturers = Runs(_NOTHING, self.subgraph_offsets).rows()[inner.value_graphs[inner.free_ids]]
+            captures = inner._name_starts[inner.free_ids], inner._name_ends[inner.free_ids]
 
-        reads = fields.start[is_input], fields.end[is_input]
-        writes = fields.start[is_output], fields.end[is_output]
-        del fields
-        inner = [subgraph for operator in self.operators for subgraph in operator.subgraphs]
-        ids = self._number_names(
-            [*self._declared_names(), writes, reads, *(subgraph.free_name_spans() for subgraph in inner)]
-        )
+        ids = self._number_names([*self._declared_names(), writes[:2], reads[:2], captures])
         self.input_ids, self.output_ids, self.initializer_ids, self.sparse_ids = ids[:4]
-        self.writes, self.reads = Runs(ids[4], output_offsets), Runs(ids[5], input_offsets)
-        self.captured: dict[Columns, Ints] = dict(zip(inner, ids[6:], strict=True))
-        """For each subgraph, what its `free_ids` are called here."""
+        self.writes, self.reads = Runs(ids[4], writes.offsets), Runs(ids[5], reads.offsets)
+        self.captured = ids[6]
+        """What the `free_ids` of `inner` are called here."""
+        self.value_graphs = np.zeros(len(self._name_starts), np.int32)
+        """The graph that each value is named in."""
+        if self.graph_count > 1:
+            self._tell_graphs_apart(ids)
         self.producers = np.full(len(self._name_starts), -1, np.int32)
         self.producers[self.writes.ids] = self.writes.rows()
         self.producers[NO_NAME] = -1
         self.free_ids = self._undefined_ids()
-        """The values that must come from an outer graph."""
+        """The values that must come from an outer graph, graph by graph."""
 
-    def _offsets(self, fields: Fields, selected: Mask) -> Ints:
-        return (
-            fields.message[selected]
-            .searchsorted(np.arange(self.node_count + 1, dtype=np.int32))
-            .astype(np.int32)
-        )
+    @classmethod
+    def of(cls, data: memoryview, span: Span, *, is_function: bool = False) -> Columns:
+        return cls(data, np.array(span[:1], np.int32), np.array(span[1:], np.int32), is_function=is_function)
 
-    def _read_operators(
-        self, fields: Fields, selected: Mask, input_counts: Ints, output_counts: Ints, depth: int
-    ) -> tuple[Ints, list[StoredOperator]]:
-        record_starts, starts, ends = (
-            fields.record_start[selected],
-            fields.start[selected],
-            fields.end[selected],
-        )
-        field_tags, offsets = fields.tag[selected], self._offsets(fields, selected)
-        # Each node becomes a short word: its two counts, then an id for each of these fields.
-        bounds = offsets + 2 * np.arange(self.node_count + 1, dtype=np.int32)
-        words = np.empty(bounds[-1], np.int32)
-        words[bounds[:-1]], words[bounds[:-1] + 1] = input_counts, output_counts
-        places = np.arange(2, len(starts) + 2, dtype=np.int32) + 2 * fields.message[selected]
-        words[places] = spans.number(self.data, record_starts, ends)[0]
-        if words.nbytes >= 2**31:
-            raise BadInputError(f"the graph has {self.node_count:,} nodes, which is past the limit")
-        ids, first_rows = spans.number(memoryview(words.tobytes()), bounds[:-1] * 4, bounds[1:] * 4)
+    def _node_spans(self) -> tuple[Ints, Ints]:
+        return self.records.start[self.is_node], self.records.end[self.is_node]
 
-        operators = []
-        for row in first_rows.tolist():
-            plain, embedded = [], []
-            for index in range(offsets[row], offsets[row + 1]):
-                end = int(ends[index])
-                is_attribute = field_tags[index] == tags.NODE_ATTRIBUTE
-                if is_attribute and (attribute := self._read_embedded((int(starts[index]), end), depth)):
-                    embedded.append(attribute)
-                else:
-                    plain.append(self.data[record_starts[index] : end])
-            proto = parse(NodeProto, b"".join(plain))
-            for name in (proto.op_type, proto.domain, proto.overload, *(a.name for a in proto.attribute)):
-                text(name)
-            _check_graph_attributes(proto, embedded)
-            subgraphs = [subgraph for attribute in embedded for subgraph in attribute.graphs]
-            counts = int(input_counts[row]), int(output_counts[row])
-            operators.append(StoredOperator(proto, embedded, subgraphs, *counts))
-        return ids, operators
+    @cached_property
+    def node_graphs(self) -> Ints:
+        return self.records.message[self.is_node]
 
-    def _read_embedded(self, span: Span, depth: int) -> StoredAttribute | None:
-        head, taken = split_off(self.data, span, *_GRAPH_TAGS, *_TENSOR_TAGS)
-        if not taken:
-            return None
-        proto = parse(AttributeProto, head)
-        kinds = {
-            tags.ATTRIBUTE_GRAPH: AttributeProto.GRAPH,
-            tags.ATTRIBUTE_GRAPHS: AttributeProto.GRAPHS,
-            tags.ATTRIBUTE_TENSOR: AttributeProto.TENSOR,
-            tags.ATTRIBUTE_TENSORS: AttributeProto.TENSORS,
-        }
-        proto.type = proto.type or kinds[taken[0][0]]
-        is_single = proto.type in (AttributeProto.GRAPH, AttributeProto.TENSOR)
-        if any(kinds[tag] != proto.type for tag, _ in taken) or (is_single and len(taken) > 1):
-            raise DamagedError(f"attribute {proto.name!r} does not hold what its type says")
-        graphs = [Columns(self.data, inner, depth=depth + 1) for tag, inner in taken if tag in _GRAPH_TAGS]
-        return StoredAttribute(proto, graphs, [inner for tag, inner in taken if tag in _TENSOR_TAGS])
+    def _check_device_configurations(self) -> None:
+        starts, ends, _ = self._labels
+        selected = np.frombuffer(self.data, np.uint8)[starts] == tags.NODE_DEVICES
+        for record in spans.slices(self.data, starts[selected], ends[selected]):
+            parse(NodeProto, record)
+
+    def _records_with(self, tag: int) -> npt.NDArray[np.intp]:
+        return self._others[self.records.tag[self._others] == tag]
 
     def payloads(self, tag: int) -> tuple[Ints, Ints]:
-        """The spans of the graph's own fields of one kind."""
-        selected = self.records.tag == tag
+        """The spans of the graphs' own fields of one kind, which is not that of nodes."""
+        selected = self._records_with(tag)
         return self.records.start[selected], self.records.end[selected]
+
+    def graphs_with(self, tag: int) -> Ints:
+        """The graph that each of those fields belongs to."""
+        return self.records.message[self._records_with(tag)]
 
     @cached_property
     def _weight_fields(self) -> Fields:
@@ -197,7 +166,7 @@ class Columns:
     def _declared_names(self) -> list[tuple[Ints, Ints]]:
         """The spans of the names of the inputs, outputs, initializers and sparse initializers."""
         if self.is_function:
-            nothing = np.empty(0, np.int32), np.empty(0, np.int32)
+            nothing = _NOTHING, _NOTHING
             return [self.payloads(tags.FUNCTION_INPUT), self.payloads(tags.FUNCTION_OUTPUT), nothing, nothing]
         sparse_values = inner_spans(
             self.data, self.payloads(tags.GRAPH_SPARSE_INITIALIZER), tags.SPARSE_VALUES
@@ -205,7 +174,7 @@ class Columns:
         return [
             inner_spans(self.data, self.payloads(tags.GRAPH_INPUT), tags.VALUE_INFO_NAME),
             inner_spans(self.data, self.payloads(tags.GRAPH_OUTPUT), tags.VALUE_INFO_NAME),
-            _spans_of(self._weight_fields, tags.TENSOR_NAME, len(self.payloads(tags.GRAPH_INITIALIZER)[0])),
+            _spans_of(self._weight_fields, tags.TENSOR_NAME, len(self._records_with(tags.GRAPH_INITIALIZER))),
             inner_spans(self.data, sparse_values, tags.TENSOR_NAME),
         ]
 
@@ -213,93 +182,110 @@ class Columns:
         empty_name = np.zeros(1, np.int32)
         starts = np.concatenate([empty_name, *(starts for starts, _ in groups)])
         ends = np.concatenate([empty_name, *(ends for _, ends in groups)])
-        ids, firsts = spans.number(self.data, starts, ends)
-        self._name_starts, self._name_ends = starts[firsts], ends[firsts]
         bounds = (spans.offsets([len(starts) for starts, _ in groups]) + 1).tolist()
+        ids, firsts = number(self.data, starts, ends, distinct=bounds[-3])
+        self._name_starts, self._name_ends = starts[firsts], ends[firsts]
         return [ids[start:end] for start, end in itertools.pairwise(bounds)]
 
-    def _undefined_ids(self) -> Ints:
-        declared = np.concatenate([self.input_ids, self.output_ids, self.initializer_ids, self.sparse_ids])
-        if (declared == NO_NAME).any():
-            raise BadInputError("an input, output or initializer of a graph has no name")
-        count = len(self.producers)
-        weights = np.bincount(np.concatenate([self.initializer_ids, self.sparse_ids]), minlength=count)
-        # An input may have an initializer, its default.
-        definitions = np.maximum(weights, np.bincount(self.input_ids, minlength=count))
-        definitions += np.bincount(self.writes.ids, minlength=count)
-        definitions[NO_NAME] = 1
-        if definitions.max() > 1:
-            raise BadInputError(
-                f"the value {self.name(int(definitions.argmax()))!r} is defined more than once"
-            )
-        return np.flatnonzero(definitions == 0).astype(np.int32)
+    def _tell_graphs_apart(self, groups: list[Ints]) -> None:
+        """Number the values again, in place and in the order of their first mention, by graph and name."""
+        declarations = (
+            tags.GRAPH_INPUT,
+            tags.GRAPH_OUTPUT,
+            tags.GRAPH_INITIALIZER,
+            tags.GRAPH_SPARSE_INITIALIZER,
+        )
+        rows = np.concatenate([self.writes.rows(), self.reads.rows(), self._capturers])
+        graphs = np.concatenate([[0], *map(self.graphs_with, declarations), self.node_graphs[rows]])
+        names = np.concatenate([[NO_NAME], *groups])
+        keys = np.where(names == NO_NAME, 0, graphs << 32 | names)
+        _, firsts, sorted_ids = np.unique(keys, return_index=True, return_inverse=True)
+        ids = firsts.argsort().argsort()[sorted_ids]
+        firsts.sort()
+        self.value_graphs = graphs[firsts].astype(np.int32)
+        self._name_starts, self._name_ends = self._name_starts[names[firsts]], self._name_ends[names[firsts]]
+        for group, end in zip(groups, itertools.accumulate(map(len, groups)), strict=True):
+            group[:] = ids[1 + end - len(group) : 1 + end]
 
-    def free_name_spans(self) -> tuple[Ints, Ints]:
-        return self._name_starts[self.free_ids], self._name_ends[self.free_ids]
+    def _undefined_ids(self) -> Ints:
+        weights = np.concatenate([self.initializer_ids, self.sparse_ids])
+        if (np.concatenate([self.input_ids, self.output_ids, weights]) == NO_NAME).any():
+            raise BadInputError("an input, output or initializer of a graph has no name")
+        is_defined = self.producers >= 0
+        is_defined[weights] = True
+        expected = len(weights) + np.count_nonzero(self.writes.ids)
+        is_unique = np.count_nonzero(is_defined) == expected
+        # An input may have an initializer, its default.
+        is_unique &= (self.producers[self.input_ids] < 0).all() and len({*self.input_ids.tolist()}) == len(
+            self.input_ids
+        )
+        if not is_unique:
+            raise BadInputError(
+                f"the value {self.name(self._defined_twice(weights))!r} is defined more than once"
+            )
+        is_defined[self.input_ids] = is_defined[NO_NAME] = True
+        free_ids = np.flatnonzero(~is_defined).astype(np.int32)
+        return free_ids[self.value_graphs[free_ids].argsort(kind="stable")]
+
+    def _defined_twice(self, weights: Ints) -> int:
+        counts = [
+            np.bincount(ids, minlength=len(self.producers))
+            for ids in (weights, self.input_ids, self.writes.ids)
+        ]
+        definitions = np.maximum(counts[0], counts[1]) + counts[2]
+        return int(definitions[1:].argmax()) + 1
 
     def name(self, value_id: int) -> str:
         return text(self.data[self._name_starts[value_id] : self._name_ends[value_id]])
 
-    def names(self) -> list[str]:
-        return spans.texts(self.data, self._name_starts, self._name_ends)
+    def names(self, ids: Ints | slice = _ALL) -> list[str]:
+        return spans.texts(self.data, self._name_starts[ids], self._name_ends[ids])
 
     def labels(self, rows: Ints) -> list[bytes]:
         """These nodes' encoded names, doc strings, metadata and unknown fields."""
-        starts, ends = self._label_spans
-        bounds = spans.offsets(ends - starts)[self._label_offsets]
-        return spans.slices(spans.join(self.data, starts, ends), bounds[rows], bounds[rows + 1])
+        return spans.joined_runs(self.data, self._labels, rows)
 
     def describe_node(self, row: int) -> str:
         """A node's type and its name, or else that of its first output."""
-        _, names = split_off(
-            self.data, (int(self.node_starts[row]), int(self.node_ends[row])), tags.NODE_NAME
+        starts, ends, offsets = self._labels
+        label = spans.join(
+            self.data, starts[offsets[row] : offsets[row + 1]], ends[offsets[row] : offsets[row + 1]]
         )
-        name = text(self.data[slice(*names[-1][1])]) if names else ""
+        _, names = split_off(memoryview(label), (0, len(label)), tags.NODE_NAME)
+        name = text(label[slice(*names[-1][1])]) if names else ""
         name = name or next((self.name(value_id) for value_id in self.writes.of(row) if value_id), "")
         return f"{self.operators[self.operator_ids[row]].proto.op_type} {name!r}"
 
-    def header(self, *without: int) -> bytes:
-        """The graph's own fields, less its nodes and those with these tags."""
-        kept = ~self.is_node
+    def headers(self, *without: int) -> list[bytes]:
+        """Each graph's own fields, less its nodes and those with these tags."""
+        kept, records = self._others, self.records
         for tag in without:
-            kept &= self.records.tag != tag
-        return spans.join(self.data, self.records.record_start[kept], self.records.end[kept])
+            kept = kept[records.tag[kept] != tag]
+        offsets = records.message[kept].searchsorted(np.arange(self.graph_count + 1, dtype=np.int32))
+        return spans.joined_runs(
+            self.data,
+            SpanLists(records.record_start[kept], records.end[kept], offsets.astype(np.int32)),
+            _ALL,
+        )
+
+    def header(self, *without: int) -> bytes:
+        """That of the main graph or of a function."""
+        [only] = self.headers(*without)
+        return only
 
     def uses(self) -> tuple[Ints, Ints]:
         """Every value that is read and the node that reads it, itself or in one of its subgraphs."""
-        values, rows = [self.reads.ids], [self.reads.rows()]
-        if self.captured:
-            has_subgraphs = np.array([bool(operator.subgraphs) for operator in self.operators])
-            for row in np.flatnonzero(has_subgraphs[self.operator_ids]).tolist():
-                for subgraph in self.operators[self.operator_ids[row]].subgraphs:
-                    values.append(self.captured[subgraph])
-                    rows.append(np.full(len(values[-1]), row, np.int32))
-        return np.concatenate(values), np.concatenate(rows)
+        if self.inner is None:
+            return self.reads.ids, self.reads.rows()
+        return np.concatenate([self.reads.ids, self.captured]), np.concatenate(
+            [self.reads.rows(), self._capturers]
+        )
 
     def walk(self) -> Iterator[Columns]:
-        """This graph and each distinct graph within it."""
+        """These graphs, and those within them depth by depth."""
         yield self
-        for subgraph in self.captured:
-            yield from subgraph.walk()
-
-
-def _check_inner_messages(data: memoryview, fields: Fields) -> None:
-    """Nothing reads a node's metadata, but damage in it would make the result unreadable."""
-    if fields.tag.max(initial=0) < tags.NODE_METADATA:
-        return
-    is_metadata, is_devices = fields.tag == tags.NODE_METADATA, fields.tag == tags.NODE_DEVICES
-    scan(data, fields.start[is_metadata], fields.end[is_metadata])
-    for record in spans.slices(data, fields.record_start[is_devices], fields.end[is_devices]):
-        parse(NodeProto, record)
-
-
-def _check_graph_attributes(proto: NodeProto, embedded: list[StoredAttribute]) -> None:
-    for attribute in proto.attribute:
-        if attribute.type == AttributeProto.GRAPH and not attribute.ref_attr_name:
-            raise DamagedError(f"attribute {attribute.name!r} of {proto.op_type} holds no graph")
-    names = [attribute.head.name for attribute in embedded]
-    if len(set(names)) < len(names):
-        raise DamagedError(f"a node of type {proto.op_type} has two attributes of one name")
+        if self.inner:
+            yield from self.inner.walk()
 
 
 def inner_spans(data: memoryview, messages: tuple[Ints, Ints], tag: int) -> tuple[Ints, Ints]:

@@ -66,18 +66,15 @@ class Functions:
             )
         return self._depths[key]
 
-    @classmethod
-    def direct_counts(cls, columns: Columns) -> Counter[FunctionKey]:
+    @staticmethod
+    def direct_counts(body: Columns) -> Counter[FunctionKey]:
         """The nodes of a graph and its subgraphs by operator, with each call as one node."""
         counts: Counter[FunctionKey] = Counter()
-        for operator, count in zip(
-            columns.operators, np.bincount(columns.operator_ids).tolist(), strict=True
-        ):
-            proto = operator.proto
-            counts[proto.domain, proto.op_type, proto.overload] += count
-            for subgraph in operator.subgraphs:
-                for key, inner_count in cls.direct_counts(subgraph).items():
-                    counts[key] += count * inner_count
+        for columns in body.walk():
+            for operator, count in zip(
+                columns.operators, np.bincount(columns.operator_ids).tolist(), strict=True
+            ):
+                counts[operator.proto.domain, operator.proto.op_type, operator.proto.overload] += count
         return counts
 
     def with_callees(self, direct: Counter[FunctionKey]) -> Counter[FunctionKey]:

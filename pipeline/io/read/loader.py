@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorShapeProto, TypeProto
+from onnx import AttributeProto, GraphProto, ModelProto, TensorShapeProto, TypeProto
 
 from burnish import kernels
 from burnish.pipeline.errors import ConversionError
@@ -17,28 +18,45 @@ from burnish.pipeline.graph.nodes import SINK, Graph, Node, Value
 from burnish.pipeline.graph.operator import Operator
 from burnish.pipeline.graph.tensor import Tensor
 from burnish.pipeline.graph.types import UNKNOWN, TensorType, tensor_type
-from burnish.pipeline.io.read.columns import NO_NAME, Columns, Mask, StoredOperator, inner_spans
+from burnish.pipeline.io.read.columns import NO_NAME, Columns, Mask, inner_spans
+from burnish.pipeline.io.read.decoding import Bindings, decode_operator
 from burnish.pipeline.io.read.functions import Function
-from burnish.pipeline.io.read.ordering import sort_columns
+from burnish.pipeline.io.read.ordering import graph_by_graph, sort_columns
 from burnish.pipeline.io.read.stored import StoredModel
-from burnish.pipeline.io.read.tensors import constant_attribute, read_tensor
+from burnish.pipeline.io.read.tensors import read_tensor, with_side_data
 from burnish.pipeline.io.wire import spans, tags
 from burnish.pipeline.io.wire.fields import Ints, parse, text
+from burnish.pipeline.io.wire.nesting import Kind
 from burnish.pipeline.options import Device
 from burnish.pipeline.spelling import suggestion
 
 _PLACEHOLDER_NAMES = frozenset({"", "?", "-1", "*", "None", "none", "null", "unk", "unknown"})
 
-Bindings = Mapping[str, AttributeProto]
-
 
 @dataclass(frozen=True)
 class _Schedule:
-    """A stored graph's nodes in a valid order, and which of them an output needs."""
+    """Stored nodes in a valid order, graph by graph, and which of them an output needs."""
 
     sort: kernels.Toposort
     rows: Ints
     is_needed: Mask
+
+
+@dataclass(frozen=True)
+class _Parts:
+    """What the graphs at one depth are made of, ready to be joined into nodes."""
+
+    graphs: list[Graph]
+    results: list[list[Value]]
+    offsets: list[int]
+    """Where each graph's nodes begin in the lists below, which have an entry for each node."""
+    operators: list[Operator]
+    inputs: list[list[Value]]
+    outputs: list[list[Value]]
+    labels: list[bytes]
+    is_unreached: list[bool]
+    first_subgraphs: list[int]
+    inner: _Parts | None
 
 
 class Loader:
@@ -50,14 +68,15 @@ class Loader:
         self._schedules: dict[Columns, _Schedule] = {}
         self._positions: Iterator[int] = itertools.count()
         self._bindings: Bindings | None = None
-        header = ModelProto()
-        header.CopyFrom(stored.header)
+        self._initializers: list[Value] = []
+        header = parse(ModelProto, self._with_side_data(stored.header.SerializeToString(), "model"))
         self.model = Model(header, stored.functions.copy(), stored.total_bytes)
         self.model.inline = self.inline
         for function in stored.functions:
             for columns in function.body.walk():
                 self._schedule(columns, columns.output_ids)
-        self.model.graph = self._load_graph(stored.graph, None, [], outputs)
+        self.model.graph = self._join_graph(self._read_graphs(stored.graph, [], outputs), 0, None)
+        self._note_unread_weights()
 
     @property
     def sort(self) -> kernels.Toposort:
@@ -66,16 +85,33 @@ class Loader:
 
     def inline(self, function: Function, call: Node) -> list[Value]:
         """Add a function's body to the graph of a call, and return its outputs."""
-        given = {attribute.name: attribute for attribute in call.op.proto.attribute}
-        self._bindings = {default.name: default for default in function.header.attribute_proto} | given
+        defaults = (
+            self._with_side_data(each.SerializeToString(), "attribute")
+            for each in function.header.attribute_proto
+        )
+        attributes = [*(parse(AttributeProto, each) for each in defaults), *call.op.proto.attribute]
+        self._bindings = {attribute.name: attribute for attribute in attributes}
         self._positions = itertools.repeat(call.position)
         body = function.body
         values = self._new_values(body)
         arguments = itertools.chain(call.inputs, itertools.repeat(self.model.absent))
         for value_id, argument in zip(body.input_ids.tolist(), arguments, strict=False):
             values[value_id] = argument
-        self._load_nodes(body, call.graph, values, self._schedule(body, body.output_ids))
-        return [values[value_id] for value_id in body.output_ids.tolist()]
+        parts = self._read_nodes(body, values, [call.graph], [body.output_ids.tolist()])
+        self._join_nodes(parts, 0)
+        self._note_unread_weights()
+        return parts.results[0]
+
+    def _with_side_data(self, encoded: bytes, kind: Kind) -> bytes:
+        return (
+            with_side_data(encoded, kind, self._stored.side_files)
+            if self._stored.external_tensors
+            else encoded
+        )
+
+    def _note_unread_weights(self) -> None:
+        self.model.unread_weights += [value for value in self._initializers if not value.uses]
+        self._initializers = []
 
     def _new_values(self, columns: Columns) -> list[Value]:
         values = [*map(Value, columns.names())]
@@ -89,103 +125,82 @@ class Loader:
             producers = columns.producers[targets]
             # A node with no outputs is there for some effect of its own.
             roots = np.concatenate([producers[producers >= 0], np.flatnonzero(columns.writes.lengths() == 0)])
-            is_needed = edges.needed_by(roots, device)
-            self._schedules[columns] = _Schedule(sort, edges.arrange("keep", sort.levels), is_needed)
+            rows = graph_by_graph(columns, edges.arrange("keep", sort.levels))
+            self._schedules[columns] = _Schedule(sort, rows, edges.needed_by(roots, device))
         return self._schedules[columns]
 
-    def _load_graph(
-        self, columns: Columns, parent: Graph | None, outer: list[Value], outputs: Sequence[str] = ()
-    ) -> Graph:
-        graph = Graph(
-            parse(GraphProto, columns.header(tags.GRAPH_INITIALIZER, tags.GRAPH_VALUE_INFO)), parent
-        )
+    def _read_graphs(self, columns: Columns, outer: list[Value], outputs: Sequence[str] = ()) -> _Parts:
+        headers = columns.headers(tags.GRAPH_INITIALIZER, tags.GRAPH_VALUE_INFO)
+        graphs = [Graph(parse(GraphProto, self._with_side_data(each, "graph")), None) for each in headers]
         values = self._new_values(columns)
         for value_id, value in zip(columns.free_ids.tolist(), outer, strict=True):
             values[value_id] = value
-        graph.inputs = [values[value_id] for value_id in columns.input_ids.tolist()]
-        graph.sparse_weights = [values[value_id] for value_id in columns.sparse_ids.tolist()]
-        for value, declared in zip(graph.inputs, graph.header.input, strict=True):
+
+        def with_graphs(ids: Ints) -> Iterator[tuple[Graph, Value]]:
+            owners = map(graphs.__getitem__, columns.value_graphs[ids].tolist())
+            return zip(owners, map(values.__getitem__, ids.tolist()), strict=True)
+
+        for graph, value in with_graphs(columns.input_ids):
             # A loop's state may change its shape from turn to turn, whatever the body declares.
-            value.type = declared_type(declared.type, with_shape=parent is None)
-        self._load_initializers(columns, graph, values)
+            value.type = declared_type(
+                graph.header.input[len(graph.inputs)].type, with_shape=columns is self._stored.graph
+            )
+            graph.inputs.append(value)
+        for graph, value in with_graphs(columns.sparse_ids):
+            graph.sparse_weights.append(value)
+        self._load_initializers(columns, graphs, with_graphs(columns.initializer_ids))
         annotations = columns.payloads(tags.GRAPH_VALUE_INFO)
         annotated = spans.texts(columns.data, *inner_spans(columns.data, annotations, tags.VALUE_INFO_NAME))
-        graph.value_info = dict(zip(annotated, spans.slices(columns.data, *annotations), strict=True))
+        for index, name, encoded in zip(
+            columns.graphs_with(tags.GRAPH_VALUE_INFO).tolist(),
+            annotated,
+            spans.slices(columns.data, *annotations),
+            strict=True,
+        ):
+            graphs[index].value_info[name] = encoded
+        return self._read_nodes(columns, values, graphs, _choose_outputs(columns, graphs, outputs))
 
-        targets = self._choose_outputs(columns, graph, values, outputs)
-        self._load_nodes(columns, graph, values, self._schedule(columns, targets))
-        results = [values[value_id] for value_id in targets.tolist()]
-        graph.sink = Node(SINK, results, [], b"", graph, next(self._positions))
-        for value_id in columns.initializer_ids.tolist():
-            if values[value_id].constant is not None and not values[value_id].uses:
-                self.model.unread_weights.append(values[value_id])
-        return graph
-
-    def _load_initializers(self, columns: Columns, graph: Graph, values: list[Value]) -> None:
+    def _load_initializers(
+        self, columns: Columns, graphs: list[Graph], weights: Iterator[tuple[Graph, Value]]
+    ) -> None:
         starts, ends = columns.payloads(tags.GRAPH_INITIALIZER)
-        inputs = set(graph.inputs)
+        inputs = {value for graph in graphs for value in graph.inputs}
         # Before IR version 4 every weight had to be listed as an input, and none could be overridden.
         lists_weights = self.model.header.ir_version < 4
-        for value_id, start, end in zip(
-            columns.initializer_ids.tolist(), starts.tolist(), ends.tolist(), strict=True
-        ):
-            value, tensor = values[value_id], read_tensor(columns.data, (start, end), self._stored.side_files)
+        for (graph, value), start, end in zip(weights, starts.tolist(), ends.tolist(), strict=True):
+            tensor = read_tensor(columns.data, (start, end), self._stored.side_files)
             if value in inputs and not lists_weights:
                 graph.defaults[value] = tensor
             else:
-                self.model.constants.add(value, tensor)
+                self._initializers.append(self.model.constants.add(value, tensor))
         if lists_weights:
-            graph.keep_inputs([value.constant is None for value in graph.inputs])
+            for graph in graphs:
+                graph.keep_inputs([value.constant is None for value in graph.inputs])
 
-    @staticmethod
-    def _choose_outputs(columns: Columns, graph: Graph, values: list[Value], outputs: Sequence[str]) -> Ints:
-        """Name the graph's outputs, and the values that its annotations mention; return their ids."""
-        header = graph.header
-        graph.output_names = [text(output.name) for output in header.output]
-        if not outputs and not header.quantization_annotation:
-            return columns.output_ids
-        ids = {value.name: value_id for value_id, value in enumerate(values) if value.name}
-        if outputs:
-            declared = {output.name: output.SerializeToString() for output in header.output}
-            header.ClearField("output")
-            header.ClearField("quantization_annotation")
-            graph.output_names = list(dict.fromkeys(outputs))
-            for name in graph.output_names:
-                if name not in ids:
-                    raise ConversionError(f"the graph has no value {name!r}{suggestion(name, ids)}")
-                header.output.add(name=name).MergeFromString(declared.get(name, b""))
-        for annotation in header.quantization_annotation:
-            mentioned = (
-                annotation.tensor_name,
-                *(entry.value for entry in annotation.quant_parameter_tensor_names),
-            )
-            graph.output_names += [name for name in mentioned if name in ids]
-        return np.array([ids[name] for name in graph.output_names], np.int32)
-
-    def _load_nodes(self, columns: Columns, graph: Graph, values: list[Value], schedule: _Schedule) -> None:
-        operators = [self._decode(operator) for operator in columns.operators]
-        is_constant = self._load_constant_nodes(columns, operators, values)
-        rows = schedule.rows[~is_constant[schedule.rows]]
+    def _read_nodes(
+        self, columns: Columns, values: list[Value], graphs: list[Graph], targets: list[list[int]]
+    ) -> _Parts:
+        schedule = self._schedule(columns, np.fromiter(itertools.chain.from_iterable(targets), np.int32))
+        decoded = [
+            decode_operator(each, self._stored, self.model.operators, self._bindings)
+            for each in columns.operators
+        ]
+        rows = schedule.rows[~self._load_constant_nodes(columns, decoded, values)[schedule.rows]]
         reads = [*map(values.__getitem__, columns.reads.ids.tolist())]
         writes = [values[each] if each != NO_NAME else Value("") for each in columns.writes.ids.tolist()]
-        parts = zip(
-            columns.operator_ids[rows].tolist(),
-            columns.reads.split(reads, rows),
-            columns.writes.split(writes, rows),
-            columns.labels(rows),
-            strict=True,
+        captured = [*map(values.__getitem__, columns.captured.tolist())]
+        return _Parts(
+            graphs=graphs,
+            results=[[*map(values.__getitem__, ids)] for ids in targets],
+            offsets=columns.node_graphs[rows].searchsorted(np.arange(len(graphs) + 1)).tolist(),
+            operators=[*map(decoded.__getitem__, columns.operator_ids[rows].tolist())],  # type: ignore[arg-type]
+            inputs=[*columns.reads.split(reads, rows)],
+            outputs=[*columns.writes.split(writes, rows)],
+            labels=columns.labels(rows),
+            is_unreached=(~schedule.is_needed[rows]).tolist(),
+            first_subgraphs=columns.subgraph_offsets[rows].tolist() if columns.inner else [],
+            inner=columns.inner and self._read_graphs(columns.inner, captured),
         )
-        nodes, everything, positions = [], self.model.nodes, self._positions
-        for operator_id, inputs, outputs, label in parts:
-            operator: Operator = operators[operator_id]
-            node = Node(operator, inputs, outputs, label, graph, next(positions))
-            if operator.subgraph_attributes:
-                self._load_subgraphs(columns, columns.operators[operator_id], node, values)
-                node.position = next(positions)
-            nodes.append(node)
-            everything.append(node)
-        graph.members += nodes
-        self.model.unreached += itertools.compress(nodes, (~schedule.is_needed[rows]).tolist())
 
     def _load_constant_nodes(
         self, columns: Columns, operators: list[Operator | Tensor], values: list[Value]
@@ -205,63 +220,71 @@ class Loader:
                 values[value_id] = constants[operator_id]
         return is_constant
 
-    def _load_subgraphs(
-        self, columns: Columns, operator: StoredOperator, node: Node, values: list[Value]
-    ) -> None:
-        node.subgraphs = tuple(
-            self._load_graph(
-                inner, node.graph, [values[value_id] for value_id in columns.captured[inner].tolist()]
+    def _join_graph(self, parts: _Parts, index: int, owner: Node | None) -> Graph:
+        graph = parts.graphs[index]
+        graph.owner, graph.parent = owner, owner and owner.graph
+        self._join_nodes(parts, index)
+        graph.sink = Node(SINK, parts.results[index], [], b"", graph, next(self._positions))
+        return graph
+
+    def _join_nodes(self, parts: _Parts, index: int) -> None:
+        graph, first, last = parts.graphs[index], parts.offsets[index], parts.offsets[index + 1]
+        operators, inputs, outputs, labels = parts.operators, parts.inputs, parts.outputs, parts.labels
+        nodes, everything, positions = [], self.model.nodes, self._positions
+        for place in range(first, last):
+            node = Node(
+                operators[place], inputs[place], outputs[place], labels[place], graph, next(positions)
             )
-            for inner in operator.subgraphs
-        )
-        for subgraph in node.subgraphs:
-            subgraph.owner = node
+            if parts.inner and (attributes := node.op.subgraph_attributes):
+                start = parts.first_subgraphs[place]
+                indices = range(start, start + sum([count for _, count in attributes]))
+                node.subgraphs = tuple([self._join_graph(parts.inner, inner, node) for inner in indices])
+                node.position = next(positions)
+            nodes.append(node)
+            everything.append(node)
+        graph.members += nodes
+        self.model.unreached += itertools.compress(nodes, parts.is_unreached[first:last])
 
-    def _decode(self, stored: StoredOperator) -> Operator | Tensor:
-        """A stored operator, or the tensor of a Constant."""
-        proto = stored.proto if self._bindings is None else _bind(stored.proto, self._bindings)
-        data, side_files = self._stored.data, self._stored.side_files
-        is_constant = (
-            proto.op_type == "Constant"
-            and not proto.domain
-            and (stored.input_count, stored.output_count) == (0, 1)
-        )
-        if (
-            is_constant
-            and not proto.attribute
-            and [a.head.type for a in stored.embedded] == [AttributeProto.TENSOR]
+
+def _choose_outputs(columns: Columns, graphs: list[Graph], outputs: Sequence[str]) -> list[list[int]]:
+    """Name each graph's outputs, and the values that its annotations mention; return their ids."""
+    targets: list[list[int]] = [[] for _ in graphs]
+    names = columns.names(columns.output_ids)
+    for index, value_id, name in zip(
+        columns.value_graphs[columns.output_ids].tolist(), columns.output_ids.tolist(), names, strict=True
+    ):
+        targets[index].append(value_id)
+        graphs[index].output_names.append(name)
+    if outputs or len(columns.graphs_with(tags.GRAPH_QUANTIZATION)):
+        ids: dict[int, dict[str, int]] = defaultdict(dict)
+        for value_id, (index, name) in enumerate(
+            zip(columns.value_graphs.tolist(), columns.names(), strict=True)
         ):
-            return read_tensor(data, stored.embedded[0].tensors[0], side_files)
-        subgraph_attributes = tuple((a.head, len(a.graphs)) for a in stored.embedded if a.graphs)
-        for embedded in (a for a in stored.embedded if a.tensors):
-            proto = parse(NodeProto, proto.SerializeToString())
-            attribute = proto.attribute.add()
-            attribute.CopyFrom(embedded.head)
-            for span in embedded.tensors:
-                slot = attribute.t if attribute.type == AttributeProto.TENSOR else attribute.tensors.add()
-                tensor = read_tensor(data, span, side_files)
-                slot.CopyFrom(tensor.proto(text(tensor.header.name) if tensor.header else ""))
-        operator = self.model.operators.decode(
-            proto, stored.input_count, stored.output_count, subgraph_attributes
+            if name:
+                ids[index][name] = value_id
+        for index, graph in enumerate(graphs):
+            _list_outputs(graph, ids[index], outputs)
+            targets[index] = [ids[index][name] for name in graph.output_names]
+    return targets
+
+
+def _list_outputs(graph: Graph, ids: dict[str, int], outputs: Sequence[str]) -> None:
+    header = graph.header
+    if outputs:
+        declared = {output.name: output.SerializeToString() for output in header.output}
+        header.ClearField("output")
+        header.ClearField("quantization_annotation")
+        graph.output_names = list(dict.fromkeys(outputs))
+        for name in graph.output_names:
+            if name not in ids:
+                raise ConversionError(f"the graph has no value {name!r}{suggestion(name, ids)}")
+            header.output.add(name=name).MergeFromString(declared.get(name, b""))
+    for annotation in header.quantization_annotation:
+        mentioned = (
+            annotation.tensor_name,
+            *(entry.value for entry in annotation.quant_parameter_tensor_names),
         )
-        if operator.kind == "Constant" and len(proto.attribute) == 1:
-            return constant_attribute(proto.attribute[0], side_files) or operator
-        return operator
-
-
-def _bind(proto: NodeProto, bindings: Bindings) -> NodeProto:
-    """An operator in a function, with the call's attributes in place of references to them."""
-    if not any(attribute.ref_attr_name for attribute in proto.attribute):
-        return proto
-    bound = NodeProto()
-    bound.CopyFrom(proto)
-    bound.ClearField("attribute")
-    for attribute in proto.attribute:
-        source = bindings.get(attribute.ref_attr_name) if attribute.ref_attr_name else attribute
-        if source is not None:
-            bound.attribute.append(source)
-            bound.attribute[-1].name = attribute.name
-    return bound
+        graph.output_names += [name for name in mentioned if name in ids]
 
 
 def declared_type(declared: TypeProto, *, with_shape: bool = True) -> TensorType:

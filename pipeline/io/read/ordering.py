@@ -35,7 +35,9 @@ class Dependencies:
         is_input[columns.input_ids] = is_input[columns.free_ids] = True
         is_input[is_weight] = False
         is_computed = producers >= 0
-        return cls(producers[is_computed], rows[is_computed], columns.node_count, rows[is_input[values]])
+        others = np.flatnonzero(~is_computed)
+        input_readers = rows[others[is_input[values[others]]]]
+        return cls(producers[is_computed], rows[is_computed], columns.node_count, input_readers)
 
     @cached_property
     def is_in_order(self) -> bool:
@@ -84,6 +86,11 @@ def sort_columns(
         return dependencies, dependencies.sort(device)
     except kernels.CycleError as error:
         raise cycle_error([columns.describe_node(row) for row in shown_part(error.cycle)], error) from error
+
+
+def graph_by_graph(columns: Columns, rows: Ints) -> Ints:
+    """Keep the order of these nodes within each graph."""
+    return rows[columns.node_graphs[rows].argsort(kind="stable")] if columns.graph_count > 1 else rows
 
 
 def shown_part(cycle: list[int]) -> list[int]:

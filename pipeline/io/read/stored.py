@@ -13,12 +13,13 @@ from blake3 import blake3
 from onnx import FunctionProto, ModelProto, TensorProto
 
 from burnish.pipeline.errors import BadInputError
-from burnish.pipeline.io.read.columns import Columns, inner_spans
+from burnish.pipeline.io.read.columns import Columns
 from burnish.pipeline.io.read.diagnosis import other_format
 from burnish.pipeline.io.read.external import Reference, SideFiles, map_file
 from burnish.pipeline.io.read.functions import Function, FunctionKey, Functions
 from burnish.pipeline.io.wire import tags
 from burnish.pipeline.io.wire.fields import DamagedError, Span, parse, split_off, text, walk
+from burnish.pipeline.io.wire.nesting import INNER_KINDS, Kind, tensor_spans
 from burnish.pipeline.limits import MAX_FILE_BYTES, MIB
 from burnish.pipeline.report import Contents
 from burnish.pipeline.timing import collector_paused
@@ -63,16 +64,16 @@ class StoredModel:
             raise DamagedError("it names no IR version or no operator set")
         for entry in self.header.opset_import:
             text(entry.domain)
-        self.graph = Columns(self.data, graphs[0])
+        self.graph = Columns.of(self.data, graphs[0])
         bodies = [
-            Columns(self.data, span, is_function=True) for tag, span in parts if tag == tags.MODEL_FUNCTION
+            Columns.of(self.data, span, is_function=True) for tag, span in parts if tag == tags.MODEL_FUNCTION
         ]
         for columns in (self.graph, *bodies):
             _refuse_undefined_values(columns)
         self.functions = Functions(Function(parse(FunctionProto, body.header()), body) for body in bodies)
 
     def graphs(self) -> Iterator[Columns]:
-        """The main graph, the function bodies and every distinct subgraph."""
+        """The main graph, the function bodies and their subgraphs."""
         for columns in (self.graph, *(function.body for function in self.functions)):
             yield from columns.walk()
 
@@ -80,8 +81,11 @@ class StoredModel:
     def external_tensors(self) -> dict[Span, TensorProto]:
         """The tensors whose bytes are in side files."""
         found = {}
-        for columns in self.graphs():
-            for span in _tensors_with_a_location(columns):
+        candidates = [*map(_tensors_with_a_location, self.graphs())]
+        if self.header.training_info:
+            candidates.append(_with_a_location(self.data, (0, len(self.data)), "model"))
+        for spans in candidates:
+            for span in spans:
                 header = parse(TensorProto, split_off(self.data, span, tags.TENSOR_RAW_DATA)[0])
                 if header.data_location == TensorProto.EXTERNAL:
                     found[span] = header
@@ -145,19 +149,22 @@ def digest_of(chunks: Iterable[bytes | memoryview], files: Iterable[Path] = ()) 
 
 
 def _tensors_with_a_location(columns: Columns) -> Iterator[Span]:
-    if not columns.is_function:
-        yield from columns.weights_with(tags.TENSOR_LOCATION)
-        sparse = inner_spans(
-            columns.data, columns.payloads(tags.GRAPH_SPARSE_INITIALIZER), tags.SPARSE_VALUES
-        )
-        for start, end in zip(*sparse, strict=True):
-            if parse(TensorProto, columns.data[start:end]).data_location == TensorProto.EXTERNAL:
-                raise BadInputError("a sparse initializer is kept in a side file, which is not supported")
+    for tag, kind in INNER_KINDS["function" if columns.is_function else "graph"].items():
+        if kind == "tensor":
+            yield from columns.weights_with(tags.TENSOR_LOCATION)
+        elif kind != "node":
+            for start, end in zip(*columns.payloads(tag), strict=True):
+                yield from _with_a_location(columns.data, (int(start), int(end)), kind)
     for operator in columns.operators:
-        for attribute in operator.embedded:
-            for span in attribute.tensors:
-                if any(tag == tags.TENSOR_LOCATION for tag, _, _ in walk(columns.data, span)):
-                    yield span
+        for attribute in operator.embedded.values():
+            if attribute.holds_tensors:
+                yield from _with_a_location(columns.data, attribute.span, "attribute")
+
+
+def _with_a_location(data: memoryview, within: Span, kind: Kind) -> Iterator[Span]:
+    for span in tensor_spans(data, within, kind):
+        if any(tag == tags.TENSOR_LOCATION for tag, _, _ in walk(data, span)):
+            yield span
 
 
 def _refuse_undefined_values(columns: Columns) -> None:

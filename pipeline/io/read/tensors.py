@@ -11,7 +11,9 @@ from burnish.pipeline.graph.tensor import Payload, Tensor
 from burnish.pipeline.graph.types import DTYPES, FLOAT
 from burnish.pipeline.io.read.external import SideFiles
 from burnish.pipeline.io.wire import tags
-from burnish.pipeline.io.wire.fields import Span, parse, split_off
+from burnish.pipeline.io.wire.chunks import Chunk, inline_tensor, stream
+from burnish.pipeline.io.wire.fields import Span, parse, split_off, text
+from burnish.pipeline.io.wire.nesting import Kind, with_tensors
 
 _WORTH_LEAVING_BYTES = 4096
 _MAX_RANK = 64
@@ -33,6 +35,19 @@ def read_tensor(data: memoryview, span: Span, side_files: SideFiles) -> Tensor:
             if taken[0][0] == tags.TENSOR_RAW_DATA or header.data_type == FLOAT:
                 return _checked(header, data[slice(*taken[0][1])], side_files)
     return _tensor_from_proto(parse(TensorProto, data[start:end]), side_files)
+
+
+def with_side_data(encoded: bytes | memoryview, kind: Kind, side_files: SideFiles) -> bytes:
+    """An encoded message in which the tensors that were in side files hold their own bytes."""
+    data = memoryview(encoded)
+
+    def fetched(span: Span) -> list[Chunk] | None:
+        header = parse(TensorProto, split_off(data, span, tags.TENSOR_RAW_DATA)[0])
+        if header.data_location != TensorProto.EXTERNAL:
+            return None
+        return inline_tensor(read_tensor(data, span, side_files), text(header.name))
+
+    return b"".join(stream(with_tensors(data, (0, len(data)), kind, fetched)))
 
 
 def _tensor_from_proto(header: TensorProto, side_files: SideFiles) -> Tensor:

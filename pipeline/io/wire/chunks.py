@@ -1,19 +1,29 @@
 """Encoded messages as lists of chunks, so that weights flow from file to file without being gathered."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 
 from burnish.pipeline.graph.tensor import Tensor
 from burnish.pipeline.io.wire import tags
 from burnish.pipeline.io.wire.fields import prefix
 
-Chunk = bytes | memoryview | Tensor
+
+@dataclass(frozen=True, slots=True)
+class Deferred:
+    """Bytes that are put together only when they are written."""
+
+    nbytes: int
+    data: Callable[[], bytes | memoryview]
+
+
+Chunk = bytes | memoryview | Tensor | Deferred
 """A tensor stands for its payload."""
 
 _WORTH_COPYING_BYTES = 512
 
 
 def size_of(chunks: Iterable[Chunk]) -> int:
-    return sum(chunk.nbytes if isinstance(chunk, Tensor) else len(chunk) for chunk in chunks)
+    return sum([len(chunk) if isinstance(chunk, bytes) else chunk.nbytes for chunk in chunks])
 
 
 def nested(tag: int, chunks: list[Chunk]) -> list[Chunk]:
@@ -33,5 +43,8 @@ def inline_tensor(tensor: Tensor, name: str) -> list[Chunk]:
 
 
 def stream(chunks: Iterable[Chunk]) -> Iterator[bytes | memoryview]:
-    for chunk in chunks:
-        yield chunk.data() if isinstance(chunk, Tensor) else chunk
+    return map(bytes_of, chunks)
+
+
+def bytes_of(chunk: Chunk) -> bytes | memoryview:
+    return chunk.data() if isinstance(chunk, (Tensor, Deferred)) else chunk

@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
-from typing import Any, TypeVar
+from functools import lru_cache, partial
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import numpy.typing as npt
 from google.protobuf.message import DecodeError, Message
 
-from burnish.kernels.jit import Loop
+from burnish.kernels.jit import Loop, prefetch, worth_compiling
+from burnish.kernels.threads import even_shares, in_parallel, parts_for
 from burnish.pipeline.errors import BadInputError
 
 Ints = npt.NDArray[np.int32]
@@ -17,7 +18,9 @@ Span = tuple[int, int]
 AnyMessage = TypeVar("AnyMessage", bound=Message)
 
 VARINT, FIXED64, DELIMITED, FIXED32 = 0, 1, 2, 5
+WHOLE, CHECKED = 4, 8
 _DAMAGED, _FULL = -1, -2
+_BYTES_AHEAD = 2048
 
 
 class DamagedError(BadInputError):
@@ -121,11 +124,11 @@ def split_off(data: memoryview, span: Span, *tags: int) -> tuple[bytes, list[tup
     return b"".join(rest), taken
 
 
-def _scan(data: Any, message_starts: Any, message_ends: Any, table: Any, capacity: int) -> int:
-    """Fill the five columns of `table`, and return the number of fields."""
+def _scan(data: Any, starts: Any, ends: Any, table: Any, capacity: int, stops_when_full: bool) -> int:
+    """Fill the five columns of `table` as far as they reach, and return the number of fields."""
     count = 0
-    for message in range(len(message_starts)):
-        at, end = message_starts[message] + 0, message_ends[message] + 0
+    for message in range(len(starts)):
+        at, end = starts[message] + 0, ends[message] + 0
         while at < end:
             field_tag, start, stop = data[at] + 0, at + 2, end + 1
             # Nearly every field has a one-byte tag and a one-byte length.
@@ -135,13 +138,17 @@ def _scan(data: Any, message_starts: Any, message_ends: Any, table: Any, capacit
                 field_tag, start, stop = _read_field(data, at, end)
                 if field_tag < 0:
                     return _DAMAGED
-            if count == capacity:
+            if count < capacity:
+                table[count] = message
+                table[capacity + count] = field_tag
+                table[2 * capacity + count] = at
+                table[3 * capacity + count] = start
+                table[4 * capacity + count] = stop
+            elif stops_when_full:
                 return _FULL
-            table[count] = message
-            table[capacity + count] = field_tag
-            table[2 * capacity + count] = at
-            table[3 * capacity + count] = start
-            table[4 * capacity + count] = stop
+            if not stops_when_full:
+                prefetch(data, at + _BYTES_AHEAD)
+                prefetch(data, at + _BYTES_AHEAD + 64)
             count += 1
             at = stop
     return count
@@ -167,13 +174,99 @@ def scan(data: memoryview, starts: Ints, ends: Ints) -> Fields:
         return Fields(starts, starts, starts, starts, starts)
     buffer = np.frombuffer(data, np.uint8)
     expected = 6 * len(starts)
-    # No field is shorter than two bytes, which keeps the table of a small subgraph small.
-    capacity = max(expected, min((ends.item(-1) - starts.item(0)) // 2, 2**14))
+    capacity = max(expected, 2**14)
     while True:
         table = np.empty(5 * capacity, np.int32)
-        count = _SCAN.run(expected, buffer, starts, ends, table, capacity)
+        # The interpreter gives up on a message that proves long, and the compiled loop counts to its end.
+        compiled = worth_compiling(expected)
+        count = _SCAN.version(compiled)(buffer, starts, ends, table, capacity, not compiled)
         if count == _DAMAGED:
             raise DamagedError
-        if count != _FULL:
+        if 0 <= count <= capacity:
             return Fields(*table.reshape(5, capacity)[:, :count])
-        expected = capacity = 4 * capacity
+        expected = capacity = 4 * capacity if count == _FULL else count
+
+
+def _group(
+    data: Any, starts: Any, ends: Any, uses: Any, table: Any, bounds: Any, places: Any, first: int, last: int
+) -> bool:
+    """Sort the fields of some messages into four lists, and say whether all were whole.
+
+    List `i` continues at `places[i]` of `table`, and once it has reached `places[4 + i]` is only counted.
+    """
+    half, row = len(table) // 2, len(starts) + 1
+    cursors = [places[0], places[1], places[2], places[3]]
+    for message in range(first, last):
+        at, end = starts[message] + 0, ends[message] + 0
+        while at < end:
+            field_tag, start, stop = data[at] + 0, at + 2, end + 1
+            if field_tag & 135 == DELIMITED and field_tag >= 8 and start <= end and data[at + 1] < 128:
+                stop = start + data[at + 1]
+            if stop > end:
+                field_tag, start, stop = _read_field(data, at, end)
+                if field_tag < 0:
+                    return False
+            use = uses[field_tag if field_tag < 128 else 0]
+            inner = start
+            while use & CHECKED and inner < stop:
+                field_tag, _, inner = _read_field(data, inner, stop)
+                if field_tag < 0:
+                    return False
+            group = use & 3
+            place = cursors[group]
+            cursors[group] = place + 1
+            if place < places[4 + group]:
+                table[place] = at if use & WHOLE else start
+                table[half + place] = stop
+            at = stop
+        if half:
+            for group in range(4):
+                bounds[group * row + message + 1] = cursors[group]
+    for group in range(4):
+        places[group] = cursors[group]
+    return True
+
+
+_GROUP = Loop(_group, _read_field, _read_varint)
+
+
+class SpanLists(NamedTuple):
+    """Spans of many messages: those of message `i` lie from `offsets[i]` up to `offsets[i + 1]`."""
+
+    starts: Ints
+    ends: Ints
+    offsets: Ints
+
+
+def group_fields(data: memoryview, starts: Ints, ends: Ints, uses: npt.NDArray[np.uint8]) -> list[SpanLists]:
+    """The fields of these messages in four groups.
+
+    `uses[tag]` is a field's group, plus WHOLE if its record is wanted and not only its payload, plus CHECKED
+    if it must be a message. `uses[0]` stands for the tags from 128 on.
+    """
+    count = len(starts)
+    compiled = worth_compiling(6 * count)
+    loop, buffer = _GROUP.version(compiled), np.frombuffer(data, np.uint8)
+    shares = even_shares(0, count, parts_for(count) if compiled else 1)
+    bounds = np.empty((4, count + 1), np.int32)
+    # Few messages get ample room at once. Many are counted first, which tells each thread where to write.
+    room = np.full((4, len(shares)), 4 * count + 64 if len(shares) == 1 and count < 2**16 else 0)
+    while True:
+        limits = room.cumsum().reshape(room.shape)
+        firsts = limits - room
+        table, places = np.empty(2 * limits[-1, -1], np.int32), np.concatenate([firsts, limits]).T.copy()
+        work = partial(loop, buffer, starts, ends, uses, table, bounds.ravel())
+        if not all(in_parallel(work, [(own, *share) for own, share in zip(places, shares, strict=True)])):
+            raise DamagedError
+        found = places[:, :4].T - firsts
+        if len(table) and (found <= room).all():
+            break
+        room = found
+        room[-1, -1] += 1  # The table is never empty, even if every message is.
+    bounds[:, 0] = firsts[:, 0]
+    bounds -= bounds[:, :1].copy()
+    both = table.reshape(2, -1)
+    return [
+        SpanLists(both[0, first : first + offsets[-1]], both[1, first : first + offsets[-1]], offsets)
+        for first, offsets in zip(firsts[:, 0].tolist(), bounds, strict=True)
+    ]

@@ -1,99 +1,152 @@
 """Writing a stored graph again with its nodes in another order, and all else as it was."""
 
-from collections.abc import Callable, Iterator
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
 from burnish import kernels
 from burnish.pipeline.io.read.columns import Columns, Mask
-from burnish.pipeline.io.read.ordering import sort_columns, weight_mask
+from burnish.pipeline.io.read.ordering import graph_by_graph, sort_columns, weight_mask
 from burnish.pipeline.io.wire import spans, tags
-from burnish.pipeline.io.wire.chunks import Chunk, nested
+from burnish.pipeline.io.wire.chunks import Chunk, Deferred, nested
 from burnish.pipeline.io.wire.fields import Ints, Span, walk
+from burnish.pipeline.io.wire.nesting import INNER_KINDS, TensorRewrite, with_tensors
 from burnish.pipeline.options import Device, Order
 
-_RECORDS_PER_CHUNK = 2**18
+_CHUNK_BYTES = 2**21
+_FEW_RECORDS = 16
 _WORTH_LEAVING_BYTES = 2**16
 
 
 class Reorderer:
-    """`rewrite_tensor` gives the new encoding of a tensor, or None to leave it as it is."""
-
-    def __init__(
-        self, order: Order, device: Device, rewrite_tensor: Callable[[Span], list[Chunk] | None] | None
-    ) -> None:
+    def __init__(self, order: Order, device: Device, rewrite_tensor: TensorRewrite | None) -> None:
         self._order = order
         self._device = device
         self._rewrite_tensor = rewrite_tensor
         self.sorts: dict[Columns, kernels.Toposort] = {}
         self.changed = False
 
-    def encode(self, columns: Columns, outer_weights: Mask | bool = False) -> list[Chunk]:
-        """`outer_weights` says which of a subgraph's `free_ids` are initializers."""
+    def encode(self, columns: Columns) -> list[Chunk]:
+        """The main graph or a function."""
+        return self._arrange(columns, False).encode(0)
+
+    def _arrange(self, columns: Columns, outer_weights: Mask | bool) -> _Arranged:
+        """`outer_weights` says which of the subgraphs' `free_ids` are initializers."""
         is_weight = weight_mask(columns, outer_weights)
         dependencies, sort = sort_columns(columns, self._device, is_weight)
         self.sorts[columns] = sort
-        rows = dependencies.arrange(self._order, sort.levels)
-        self.changed |= bool((rows[1:] < rows[:-1]).any())
+        rows = graph_by_graph(columns, dependencies.arrange(self._order, sort.levels))
         del dependencies
+        moved = bool((rows[1:] < rows[:-1]).any())
+        self.changed |= moved
+        inner = columns.inner and self._arrange(columns.inner, is_weight[columns.captured])
+        return _Arranged(columns, rows, moved, inner, self._rewrite_tensor)
 
+
+class _Arranged:
+    """The records of some graphs in their new order."""
+
+    def __init__(
+        self,
+        columns: Columns,
+        rows: Ints,
+        moved: bool,
+        inner: _Arranged | None,
+        rewrite: TensorRewrite | None,
+    ) -> None:
+        self._columns, self._inner, self._rewrite = columns, inner, rewrite
+        self.is_as_stored: bool = not (moved or rewrite) and (inner is None or inner.is_as_stored)
+        self._kinds = INNER_KINDS["function" if columns.is_function else "graph"]
         records = columns.records
         node_records = np.flatnonzero(columns.is_node).astype(np.int32)
         sequence = np.arange(len(records.tag), dtype=np.int32)
-        sequence[node_records] = node_records[rows]
+        sequence[columns.is_node] = node_records[rows]
+        self._starts, self._ends = records.record_start[sequence], records.end[sequence]
+        self._offsets = records.message.searchsorted(
+            np.arange(columns.graph_count + 1, dtype=np.int32)
+        ).tolist()
+
         # Large records and those that change inside are taken one by one, the rest in bulk.
-        is_special = records.end - records.start >= _WORTH_LEAVING_BYTES
-        embeds = np.array([bool(operator.embedded) for operator in columns.operators], np.bool_)
-        if self._rewrite_tensor is None:
-            embeds &= np.array([bool(operator.subgraphs) for operator in columns.operators], np.bool_)
-        elif not columns.is_function:
-            is_special |= records.tag == tags.GRAPH_INITIALIZER
-        is_special[node_records[embeds[columns.operator_ids]]] = True
-
-        chunks: list[Chunk] = []
-        done = 0
-        for place in np.flatnonzero(is_special[sequence]).tolist():
-            chunks += self._copy(columns, sequence[done:place])
-            record = int(sequence[place])
-            chunks += self._encode_record(columns, record, int(node_records.searchsorted(record)), is_weight)
-            done = place + 1
-        return [*chunks, *self._copy(columns, sequence[done:])]
-
-    @staticmethod
-    def _copy(columns: Columns, records: Ints) -> Iterator[Chunk]:
-        for first in range(0, len(records), _RECORDS_PER_CHUNK):
-            part = records[first : first + _RECORDS_PER_CHUNK]
-            yield spans.join(columns.data, columns.records.record_start[part], columns.records.end[part])
-
-    def _encode_record(self, columns: Columns, record: int, row: int, is_weight: Mask) -> list[Chunk]:
-        records = columns.records
-        tag, span = int(records.tag[record]), (int(records.start[record]), int(records.end[record]))
-        if columns.is_node[record]:
-            subgraphs = (
-                self.encode(inner, is_weight[columns.captured[inner]])
-                for inner in columns.operators[columns.operator_ids[row]].subgraphs
+        is_special = self._ends - self._starts >= _WORTH_LEAVING_BYTES
+        if rewrite:
+            is_special |= ~columns.is_node & np.isin(records.tag, [*self._kinds])
+        graphs_change = inner is not None and not inner.is_as_stored
+        changes = [
+            any(
+                graphs_change if each.graph_count else rewrite and each.holds_tensors
+                for each in operator.embedded.values()
             )
-            return nested(tag, self._encode_fields(columns.data, span, subgraphs, is_node=True))
-        if tag == tags.GRAPH_INITIALIZER and not columns.is_function and (tensor := self._tensor(span)):
-            return nested(tag, tensor)
-        return [columns.data[records.record_start[record] : span[1]]]
+            for operator in columns.operators
+        ]
+        self._changes = changes
+        if any(changes):
+            is_special[columns.is_node] |= np.array(changes)[columns.operator_ids[rows]]
+        places = np.flatnonzero(is_special)
+        special = sequence[places]
+        rows_of_special = np.where(columns.is_node[special], node_records.searchsorted(special), -1)
+        parts = places, records.tag[special], records.start[special], rows_of_special
+        self._special: list[tuple[int, int, int, int]] = [
+            *zip(*(part.tolist() for part in parts), strict=True)
+        ]
+        """Each one's place in the sequence, tag, payload's start, and row if it is a node."""
+        self._special_offsets = places.searchsorted(self._offsets).tolist()
 
-    def _tensor(self, span: Span) -> list[Chunk] | None:
-        return self._rewrite_tensor(span) if self._rewrite_tensor else None
+    def encode(self, graph: int) -> list[Chunk]:
+        chunks: list[Chunk] = []
+        done = self._offsets[graph]
+        for place, tag, start, row in self._special[
+            self._special_offsets[graph] : self._special_offsets[graph + 1]
+        ]:
+            chunks += self._copy(done, place)
+            payload, data = (start, self._ends.item(place)), self._columns.data
+            if row >= 0 and self._changes[self._columns.operator_ids[row]]:
+                chunks += nested(tag, self._encode_node(payload, row))
+            elif row < 0 and self._rewrite and tag in self._kinds:
+                chunks += nested(tag, with_tensors(data, payload, self._kinds[tag], self._rewrite))
+            else:
+                chunks += self._copy(place, place + 1)
+            done = place + 1
+        return [*chunks, *self._copy(done, self._offsets[graph + 1])]
 
-    def _encode_fields(
-        self, data: memoryview, span: Span, subgraphs: Iterator[list[Chunk]], *, is_node: bool
-    ) -> list[Chunk]:
-        """The fields of a node, or of one of its attributes. `subgraphs` are the node's, encoded."""
+    def _copy(self, first: int, last: int) -> list[Chunk]:
+        data, starts, ends = self._columns.data, self._starts[first:last], self._ends[first:last]
+        if last - first <= _FEW_RECORDS:
+            return spans.slices(data, starts, ends)
+        bounds = spans.offsets(ends - starts)
+        cuts = [*bounds.searchsorted(np.arange(0, bounds[-1], _CHUNK_BYTES, np.int32)).tolist(), last - first]
+        return [
+            Deferred(
+                int(bounds[stop] - bounds[start]),
+                partial(spans.gather, data, starts[start:stop], ends[start:stop]),
+            )
+            for start, stop in itertools.pairwise(cuts)
+        ]
+
+    def _encode_node(self, span: Span, row: int) -> list[Chunk]:
+        columns, data = self._columns, self._columns.data
+        embedded, places = columns.operators[columns.operator_ids[row]].embedded, itertools.count()
+        subgraphs = itertools.count(columns.subgraph_offsets.item(row) if self._inner else 0)
         chunks: list[Chunk] = []
         for tag, record, payload in walk(data, span):
-            inner = None
-            if is_node:
-                if tag == tags.NODE_ATTRIBUTE:
-                    inner = self._encode_fields(data, payload, subgraphs, is_node=False)
-            elif tag in (tags.ATTRIBUTE_GRAPH, tags.ATTRIBUTE_GRAPHS):
-                inner = next(subgraphs)
-            elif tag in (tags.ATTRIBUTE_TENSOR, tags.ATTRIBUTE_TENSORS):
-                inner = self._tensor(payload)
-            chunks += [data[slice(*record)]] if inner is None else nested(tag, inner)
+            attribute = embedded.get(next(places)) if tag == tags.NODE_ATTRIBUTE else None
+            if attribute and attribute.graph_count:
+                chunks += nested(tag, self._encode_graphs(payload, subgraphs))
+            elif attribute and attribute.holds_tensors and self._rewrite:
+                chunks += nested(tag, with_tensors(data, attribute.span, "attribute", self._rewrite))
+            else:
+                chunks.append(data[slice(*record)])
+        return chunks
+
+    def _encode_graphs(self, attribute: Span, subgraphs: Iterator[int]) -> list[Chunk]:
+        assert self._inner is not None
+        chunks: list[Chunk] = []
+        for tag, record, _ in walk(self._columns.data, attribute):
+            if tag in (tags.ATTRIBUTE_GRAPH, tags.ATTRIBUTE_GRAPHS):
+                chunks += nested(tag, self._inner.encode(next(subgraphs)))
+            else:
+                chunks.append(self._columns.data[slice(*record)])
         return chunks

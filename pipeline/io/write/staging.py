@@ -1,11 +1,14 @@
 """Writing a result and its side file into a temporary folder."""
 
 import tempfile
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
+from burnish.kernels.threads import thread_budget
 from burnish.pipeline.errors import ConversionError
 from burnish.pipeline.graph.model import Model
 from burnish.pipeline.graph.tensor import Tensor
@@ -20,6 +23,8 @@ from burnish.pipeline.report import Contents
 STAGED_NAME = "result"
 _WORTH_MOVING_OUT_BYTES = 1024
 _PAGE_ALIGNED_FROM_BYTES = MIB
+_CHUNKS_PER_STRETCH = 64
+"""A weight from a side file keeps that file open for as long as its bytes are held."""
 
 
 @dataclass(frozen=True)
@@ -63,10 +68,35 @@ def _write_chunks(path: Path, chunks: list[Chunk], digest_also: Iterable[Path] =
             joined = b"".join(stream(chunks))
             file.write(joined)
             return digest_of([joined], digest_also)
-        with ThreadPoolExecutor(1) as pool:
-            digest = pool.submit(digest_of, stream(chunks), digest_also)
-            file.writelines(stream(chunks))
-            return digest.result()
+        return digest_of(_written(file, chunks), digest_also)
+
+
+def _written(file: IO[bytes], chunks: list[Chunk]) -> Iterator[bytes | memoryview]:
+    """Yield each stretch of the file while a thread writes it, so that the next is gathered meanwhile."""
+    is_alone = thread_budget() == 1
+    with ThreadPoolExecutor(1) as pool:
+        writes: deque[Future[None]] = deque()
+        for stretch in _stretches(chunks):
+            if is_alone:
+                file.writelines(stretch)
+            else:
+                writes.append(pool.submit(file.writelines, stretch))
+            yield from stretch
+            if len(writes) > 1:
+                writes.popleft().result()
+        for write in writes:
+            write.result()
+
+
+def _stretches(chunks: list[Chunk]) -> Iterator[list[bytes | memoryview]]:
+    stretch, size = [], 0
+    for content in stream(chunks):
+        stretch.append(content)
+        size += len(content)
+        if size >= MIB or len(stretch) >= _CHUNKS_PER_STRETCH:
+            yield stretch if size >= MIB else [b"".join(stretch)]
+            stretch, size = [], 0
+    yield stretch
 
 
 def stage_chunks(folder: Path, chunks: list[Chunk], side_files: Iterable[str] = ()) -> Staged:

@@ -12,9 +12,9 @@ import burnish
 from burnish.pipeline import limits
 from burnish.pipeline.driver.local_files import convert_file
 from burnish.pipeline.driver.overview import overview
-from burnish.pipeline.driver.sorting import sort_file
 from burnish.pipeline.options import Options
 from tests.pipeline.samples import MODELS, files_in, normal, operators, parse, two_layers
+from tests.pipeline.sorts import sort_file
 
 pytestmark = pytest.mark.timeout(60)
 INVALID = json.loads((MODELS / "invalid" / "cases.json").read_text())

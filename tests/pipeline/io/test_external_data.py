@@ -9,11 +9,11 @@ from onnx import numpy_helper
 
 import burnish
 from burnish.pipeline.driver.local_files import convert_file
-from burnish.pipeline.driver.sorting import sort_file
 from burnish.pipeline.driver.sources import side_files, source_digest
 from burnish.pipeline.io.write import in_memory, staging
 from burnish.pipeline.options import Options
 from tests.pipeline.samples import files_in, normal, parse, run, two_layers
+from tests.pipeline.sorts import sort_file
 
 X = normal(2, 64)
 JOBS = pytest.mark.parametrize("job", [convert_file, sort_file])

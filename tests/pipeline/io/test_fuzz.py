@@ -18,11 +18,11 @@ from burnish import BurnishError
 from burnish.kernels import jit
 from burnish.pipeline.driver.local_files import convert_file
 from burnish.pipeline.driver.overview import overview
-from burnish.pipeline.driver.sorting import sort_file
 from burnish.pipeline.io.read.stored import StoredModel
 from burnish.pipeline.io.wire import fields as wire
 from burnish.pipeline.options import Options
 from tests.pipeline.samples import MODELS, normal, parse
+from tests.pipeline.sorts import sort_file
 
 CASES = int(os.environ.get("FUZZ_CASES", 600))
 pytestmark = pytest.mark.timeout(60 + CASES // 10)
@@ -117,16 +117,18 @@ def use_compiled_loops(monkeypatch, compiled):
     monkeypatch.setattr(jit, "_interpreted_steps", 0)
 
 
-def our_nodes(columns):
+def our_nodes(columns, graph=0):
     names = columns.names()
     return [
         (
             columns.operators[columns.operator_ids[row]].proto.op_type,
             [names[value] for value in columns.reads.of(row)],
             [names[value] for value in columns.writes.of(row)],
-            [our_nodes(inner) for inner in columns.operators[columns.operator_ids[row]].subgraphs],
+            [our_nodes(columns.inner, inner) for inner in range(*columns.subgraph_offsets[row : row + 2])]
+            if columns.inner
+            else [],
         )
-        for row in range(columns.node_count)
+        for row in np.flatnonzero(columns.node_graphs == graph)
     ]
 
 
