@@ -55,6 +55,12 @@ def test_a_report(stored):
     assert report.explanation
 
 
+def test_the_one_file_of_inputs_in_format_1_becomes_a_list():
+    text = (Path(__file__).parent / "1/report.json").read_text()
+    report = open_whole(Report, text.replace('"verify_inputs": null', '"verify_inputs": "real.npz"'))
+    assert (report.format, report.options.verify_inputs) == (2, ("real.npz",))
+
+
 def test_a_summary_and_its_page(stored):
     summary = open_whole(Summary, stored("summary.json"))
     assert [job.state for job in summary.jobs] == ["failed", "done", "done"]
