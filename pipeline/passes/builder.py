@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,8 @@ class Builder:
         """New nodes go where this one is; without one, into the main graph."""
         self.postponed: list[Node] = []
         """Nodes to offer again in the next round, when use counts may have dropped."""
+        self.this_round: dict[Hashable, Any] = {}
+        """What rules have noted since the round began."""
         self.edits = 0
         self.built: list[Node] = []
         self._unlabelled: dict[Node, Node | None] = {}
@@ -80,6 +82,7 @@ class Builder:
     def next_round(self) -> list[Node]:
         """Forget what may be out of date, and return the postponed nodes."""
         postponed, self.postponed, self._sensitivity = self.postponed, [], None
+        self.this_round.clear()
         return postponed
 
     def constant(self, elements: npt.ArrayLike, dtype: npt.DTypeLike | None = None) -> Value:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from burnish.pipeline.graph import labels
 from burnish.pipeline.graph.model import Model
 from burnish.pipeline.graph.nodes import Node
+from burnish.pipeline.graph.numbering import adopt_order as adopt_order
 from burnish.pipeline.graph.operator import standard_domain
 from burnish.pipeline.io.read.functions import Function
 
@@ -24,16 +25,6 @@ def inline_functions(model: Model) -> None:
     adopt_order(model, nodes)
     called = Counter(node.op.function_key for node in model.nodes)
     model.functions.keep_only(+model.functions.with_callees(called))
-
-
-def adopt_order(model: Model, nodes: list[Node]) -> None:
-    """Number the live nodes of all graphs, given in a valid order with subgraphs before their owners."""
-    model.nodes[:] = [node for node in nodes if node.alive]
-    for position, node in enumerate(model.nodes):
-        node.position = position
-        for subgraph in node.subgraphs:
-            subgraph.sink.position = position
-    model.graph.sink.position = len(model.nodes)
 
 
 def _expand(model: Model, nodes: list[Node]) -> Iterator[Node]:

@@ -65,7 +65,7 @@ def merge_equal_nodes(node: Node, build: Builder) -> list[Value] | None:
     if twin is node and operator.kind in COMMUTATIVE:
         twin = graph.known.get((operator.meaning, *node.inputs[::-1]), node)
     if twin is node and graph.parent is not None:
-        twin = _outer_twin(key, graph) or node
+        twin = _outer_twin(key, node) or node
     if twin is node or operator.kind in _NEVER_MERGED:
         return None
     # The twin may have been given other inputs since it was noted.
@@ -84,10 +84,11 @@ def merge_equal_nodes(node: Node, build: Builder) -> list[Value] | None:
     return twin.outputs if is_complete and not is_unit(node) and not is_unit(twin) else None
 
 
-def _outer_twin(key: object, graph: Graph) -> Node | None:
+def _outer_twin(key: object, node: Node) -> Node | None:
+    graph = node.graph
     while graph.parent is not None and graph.owner is not None and graph.owner.op.signature is not None:
         twin: Node | None = graph.parent.known.get(key)
-        if twin is not None and twin.alive and twin.position < graph.owner.position:
+        if twin is not None and twin.alive and twin.position < node.position:
             return twin
         graph = graph.parent
     return None

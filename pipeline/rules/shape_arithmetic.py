@@ -28,7 +28,7 @@ def simplify_shape_arithmetic(node: Node, build: Builder) -> Value | None:
         return None
     if known.numbers is not None:
         return build.constant(np.reshape(known.numbers, known.fixed_shape), DTYPES[known.elem_type])
-    if (equal := _existing(known, node)) is not None:
+    if (equal := _existing(known, node, build)) is not None:
         return equal
     if known.elem_type == INT64:
         source = _source_of(known.elements, node, build)
@@ -39,25 +39,27 @@ def simplify_shape_arithmetic(node: Node, build: Builder) -> Value | None:
             source is None
             and is_list
             and node.op.kind != "Concat"
-            and (pieces := _pieces(known.elements, node))
+            and (pieces := _pieces(known.elements, node, build))
         ):
             return build.op("Concat", *pieces, axis=0)
     if node.op.kind == "Shape":
-        _offer_as_source(node)
-    node.graph.known[known] = output
+        _offer_as_source(node, build)
+    build.this_round[node.graph, known] = output
+    # A rewrite anywhere before this node may open a shorter way.
+    build.postponed.append(node)
     return None
 
 
-def _existing(known: TensorType, node: Node) -> Value | None:
+def _existing(known: TensorType, node: Node, build: Builder) -> Value | None:
     """Types are interned with their elements, so a value of the same type is the same value."""
     for value in node.inputs:
         if value.type is known:
             return value
-    equal: Value | None = node.graph.known.get(known)
+    equal: Value | None = build.this_round.get((node.graph, known))
     return equal if equal is not None and equal.type is known and is_before(equal, node) else None
 
 
-def _pieces(wanted: Shape, node: Node) -> list[Operand] | None:
+def _pieces(wanted: Shape, node: Node, build: Builder) -> list[Operand] | None:
     """Constants and values that exist already, and that make up these sizes when joined."""
     pieces: list[Operand] = []
     for is_fixed, group in itertools.groupby(wanted, lambda size: isinstance(size, int)):
@@ -65,17 +67,17 @@ def _pieces(wanted: Shape, node: Node) -> list[Operand] | None:
             pieces.append([size for size in group if isinstance(size, int)])
             continue
         for size in group:
-            if (value := _existing(tensor_type(INT64, [1], [size]), node)) is None:
+            if (value := _existing(tensor_type(INT64, [1], [size]), node, build)) is None:
                 return None
             pieces.append(value)
     return pieces
 
 
-def _offer_as_source(node: Node) -> None:
+def _offer_as_source(node: Node, build: Builder) -> None:
     tensor = node.inputs[0]
     for size in tensor.shape or ():
         if not isinstance(size, int):
-            sources = node.graph.known.setdefault(size, [])
+            sources = build.this_round.setdefault((node.graph, size), [])
             sources[:] = [source for source in sources if source.uses]
             if len(sources) < _MAX_SOURCES and tensor not in sources:
                 sources.append(tensor)
@@ -87,7 +89,7 @@ def _source_of(wanted: Shape, node: Node, build: Builder) -> Value | None:
     own = node.inputs[:1] if node.op.kind == "Shape" else []
     candidates = [
         tensor
-        for tensor in (*_inputs_with(dynamic, build), *own, *node.graph.known.get(dynamic, ()))
+        for tensor in (*_inputs_with(dynamic, build), *own, *build.this_round.get((node.graph, dynamic), ()))
         if (tensor in own or is_before(tensor, node)) and all(size in (tensor.shape or ()) for size in wanted)
     ]
     return min(candidates, key=_age, default=None)
