@@ -154,6 +154,8 @@ class OperatorTable:
 
     def __init__(self, opsets: Mapping[str, int]) -> None:
         self.opsets = opsets
+        self.kinds: set[str] = set()
+        """The kinds of all operators that the model has, or once had."""
         self.added_domains: set[str] = set()
         """The other domains from which operators were made, whether or not a node still uses them."""
         self._by_meaning: dict[Hashable, Operator] = {}
@@ -168,6 +170,7 @@ class OperatorTable:
     ) -> Operator:
         version = self.opsets.get(standard_domain(proto.domain), 0)
         operator = Operator(proto, version, input_count, output_count, subgraph_attributes)
+        self.kinds.add(operator.kind)
         if operator.is_pure:
             is_plain = not operator.proto.domain and all(
                 isinstance(value, int | float | str | tuple) for value in operator.attributes.values()

@@ -31,6 +31,7 @@ FAMILIES = (
     "convolutions",
     "matmuls",
     "projections",
+    "attention",
 )
 """The modules of `rules`, in the order in which their passes are offered a node."""
 

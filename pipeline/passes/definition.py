@@ -9,6 +9,7 @@ from enum import Enum
 from typing import TYPE_CHECKING, TypeAlias
 
 if TYPE_CHECKING:
+    from burnish.pipeline.graph.model import Model
     from burnish.pipeline.graph.nodes import Graph, Node, Value
     from burnish.pipeline.passes.builder import Builder
 
@@ -21,6 +22,13 @@ class Outcome(Enum):
     SHAPES_UNKNOWN = "shapes unknown"
     """It needed a shape that could not be derived. This is no failure, and counts as no change."""
 
+
+class NoFusionError(Exception):
+    """A rule raises this to leave a node that it nearly matched. `--explain` shows the message."""
+
+
+DEFAULT_DEPTH = 8
+"""How many nodes upstream a rule is taken to look, if no pattern says so."""
 
 NodeResult: TypeAlias = "Value | Sequence[Value | None] | Outcome | None"
 NodeRule: TypeAlias = "Callable[[Node, Builder], NodeResult]"
@@ -44,6 +52,20 @@ class NodePass(Pass):
     rule: NodeRule
     kinds: frozenset[str]
     fusion: bool
+    late: bool = False
+    """Whether it waits until no other pass changes the graph, and so sees only canonical forms."""
+    depth: int = DEFAULT_DEPTH
+    """How far upstream it looks, and so how far downstream of a change nodes are offered to it again."""
+    needs: tuple[frozenset[str], ...] = ()
+    """It can match only in a model that has an operator from each of these sets."""
+    since_opset: int = 0
+    """It changes nothing in a model of an older opset, unless it has a form for onnxruntime."""
+    has_onnxruntime_form: bool = False
+
+    def can_write(self, model: Model) -> bool:
+        return model.opset >= self.since_opset or (
+            self.has_onnxruntime_form and model.target == "onnxruntime"
+        )
 
 
 @dataclass(frozen=True, eq=False)

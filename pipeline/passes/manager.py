@@ -16,11 +16,9 @@ from burnish.pipeline.graph.nodes import Node, Value
 from burnish.pipeline.graph.operator import UnreviewedOperatorError
 from burnish.pipeline.limits import MAX_ROUNDS
 from burnish.pipeline.passes.builder import Builder
-from burnish.pipeline.passes.definition import GraphPass, NodePass, NodeResult, Outcome, Pass
+from burnish.pipeline.passes.definition import GraphPass, NodePass, NodeResult, NoFusionError, Outcome, Pass
 from burnish.pipeline.report import Rewrite
 
-_PATTERN_DEPTH = 8
-"""How far a rule looks upstream, and so how far downstream of a change nodes are offered again."""
 _REWRITES_PER_NODE = 20
 
 # Why a node waits in a sweep: for that sweep's own rules, or, new or rewired, for all up to them.
@@ -60,7 +58,7 @@ class _Rules(dict[str, tuple[NodePass, ...]]):
         return self[kind]
 
 
-@lru_cache(maxsize=4)
+@lru_cache(maxsize=32)
 def _tables(passes: tuple[NodePass, ...]) -> tuple[_Rules, _Rules, _Rules]:
     """The plain passes, the fusions, and both. The jobs of a batch share them."""
     plain, fusions = ([each for each in passes if each.fusion == fusion] for fusion in (False, True))
@@ -71,13 +69,15 @@ class PassManager:
     """A round is a sweep of the plain node passes, a sweep of the fusions, and then the graph passes.
 
     The first round offers every node. Later ones offer only the nodes near the last round's changes.
+    When a round changes nothing, the late passes are offered their nodes, and may start further rounds.
     """
 
     def __init__(self, model: Model, passes: Sequence[Pass], *, explain: bool = False) -> None:
         self._model = model
         self._build = Builder(model, self._revisit, explain=explain)
-        node_passes = tuple(each for each in passes if isinstance(each, NodePass))
-        self._plain, self._fusions, self._both = _tables(node_passes)
+        self._node_passes = [each for each in passes if isinstance(each, NodePass)]
+        self._plain, self._fusions, self._both = _tables(())
+        self._misses: dict[tuple[Pass, Node], str] = {}
         self._graph_passes = [each for each in passes if isinstance(each, GraphPass)]
         self._heap: list[tuple[int, int, Node]] = []
         self._tickets = itertools.count()
@@ -96,6 +96,11 @@ class PassManager:
             for node in sorted(self._model.nodes, key=attrgetter("position")):
                 if node.alive:
                     self._build.inference.infer(node)
+        self._run.explanation += [
+            Rewrite(pass_name=each.name, node=str(node), what="not fused", why=reason)
+            for (each, node), reason in self._misses.items()
+            if node.alive
+        ]
         self._model.import_added_domains()
         # It has an entry for each node, and the writer can use that memory.
         self._model.graph.known.clear()
@@ -109,6 +114,7 @@ class PassManager:
         nodes = list(model.nodes)
         for run.rounds in range(1, MAX_ROUNDS + 1):
             steps_before = run.steps
+            self._plain, self._fusions, self._both = _tables(self._applicable(late=False))
             self._sweep(nodes, self._plain)
             if run.rounds == 1:
                 # The first sweep went in order, so every node has seen the changes before it.
@@ -118,16 +124,45 @@ class PassManager:
             self._sweep(_enlist([n for n in nodes if n.alive and fusions[n.op.kind]], _WAITING), self._both)
             self._run_graph_passes(self._graph_passes)
             if run.steps == steps_before:
+                self._run_late_passes()
+            if run.steps == steps_before:
                 run.converged = True
                 return
             nodes = self._near_changes()
 
+    def _applicable(self, *, late: bool) -> tuple[NodePass, ...]:
+        """The passes whose patterns the model's operators could make up, and that can serve its opset.
+
+        To explain is also to say which fusions a newer opset would allow.
+        """
+        model, is_explained = self._model, self._build.notes is not None
+        return tuple(
+            each
+            for each in self._node_passes
+            if each.late == late
+            and not any(map(model.operators.kinds.isdisjoint, each.needs))
+            and (is_explained or each.can_write(model))
+        )
+
+    def _run_late_passes(self) -> None:
+        steps_before = self._run.steps
+        for each in self._applicable(late=True):
+            kinds = each.kinds or self._model.operators.kinds
+            nodes = [node for node in self._model.nodes if node.alive and node.op.kind in kinds]
+            for node in sorted(nodes, key=attrgetter("position")):
+                if node.alive and node.outputs:
+                    self._offer(node, (each,))
+            # The next late pass is owed a canonical graph too.
+            if self._run.steps != steps_before:
+                self._sweep([], self._both)
+                return
+
     def _near_changes(self) -> list[Node]:
-        values, found = self._model.touched, dict.fromkeys(self._build.postponed)
-        self._model.touched, self._build.postponed = [], []
+        values, found = self._model.touched, dict.fromkeys(self._build.next_round())
+        self._model.touched = []
         expanded: set[Node] = set()
         found.update((value.producer, None) for value in values if value.producer is not None)
-        for _ in range(_PATTERN_DEPTH):
+        for _ in range(max((each.depth for each in self._applicable(late=False)), default=0)):
             readers = dict.fromkeys(
                 n for value in dict.fromkeys(values) for n in value.readers() if n not in expanded
             )
@@ -158,30 +193,38 @@ class PassManager:
             if node.alive and node is node.graph.sink and node.graph.owner is not None:
                 self._revisit([node.graph.owner])
             return
-        build, each = self._build, None
+        if mark == _WAITING:
+            self._offer(node, self._fusions[node.op.kind])
+            return
         try:
-            if mark == _WAITING:
-                rules = self._fusions[node.op.kind]
-            else:
-                rules = stale_rules[node.op.kind]
-                # In the first sweep all readers are still waiting.
-                if build.inference.infer(node) and (stale_rules is self._both or self._run.rounds > 1):
-                    for value in node.outputs:
-                        self._revisit(value.readers())
-            build.anchor = node
+            has_changed = self._build.inference.infer(node)
+        except (MemoryError, OSError):
+            raise
+        except Exception as error:
+            raise _failure("shape inference", f" at {node}", error) from error
+        # In the first sweep all readers are still waiting.
+        if has_changed and (stale_rules is self._both or self._run.rounds > 1):
+            for value in node.outputs:
+                self._revisit(value.readers())
+        self._offer(node, stale_rules[node.op.kind])
+
+    def _offer(self, node: Node, rules: tuple[NodePass, ...]) -> None:
+        build = self._build
+        build.anchor = node
+        try:
             for each in rules:
                 try:
                     result = each.rule(node, build)
-                except UnreviewedOperatorError:
+                except (NoFusionError, UnreviewedOperatorError) as miss:
                     result = None
+                    if build.notes is not None:
+                        self._misses[each, node] = str(miss)
                 if (result is not None or build.edits or build.built) and self._apply(each, node, result):
                     return
         except (_OutOfStepsError, MemoryError, OSError):
             raise
         except Exception as error:
-            raise _failure(
-                f"pass {each.name!r}" if each else "shape inference", f" at {node}", error
-            ) from error
+            raise _failure(f"pass {each.name!r}", f" at {node}", error) from error
 
     def _apply(self, each: NodePass, node: Node, result: NodeResult) -> bool:
         """Carry out a rule's answer; say whether the node is gone."""

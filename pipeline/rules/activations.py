@@ -1,23 +1,23 @@
-"""Activations that an exporter spelled out."""
+"""Activation fusion replaces the elementary operators of a GELU or a HardSwish by one node."""
 
 from __future__ import annotations
 
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from burnish.pipeline.analysis.quantized import is_unit
 from burnish.pipeline.graph.nodes import Node, Value
 from burnish.pipeline.graph.types import FLOAT, FLOAT16
 from burnish.pipeline.passes.builder import Builder
-from burnish.pipeline.passes.definition import node_pass
+from burnish.pipeline.passes.definition import NoFusionError, node_pass
+from burnish.pipeline.passes.matcher import Any, Match, Op, Through, is_about, pattern_pass, require_fusible
 from burnish.pipeline.rules.arithmetic import clip_bounds
 from burnish.pipeline.rules.patterns import (
-    constant_operand,
     fits_within,
-    is_about,
     only_reader,
     scalar,
     scalar_operand,
@@ -26,7 +26,7 @@ from burnish.pipeline.rules.patterns import (
 _MAX_DEPTH = 4
 _MAX_STEPS = 6
 _MAX_DEGREE = 3
-_OPERATIONS: dict[str, Callable[..., Any]] = {
+_OPERATIONS: dict[str, Callable[..., np.poly1d]] = {
     "Add": operator.add,
     "Div": operator.truediv,
     "Mul": operator.mul,
@@ -86,8 +86,9 @@ def _product_with(gate: Value, base: Value, coefficient: float) -> Node | None:
 
 
 def _replace(node: Node, build: Builder, kind: str, source: Value, **attributes: object) -> None:
-    build.anchor = node
-    build.replace(node.output, build.op(kind, source, **attributes))
+    if build.may_round(node.output) and not is_unit(node):
+        build.anchor = node
+        build.replace(node.output, build.op(kind, source, **attributes))
 
 
 def _polynomial(value: Value, base: Value, depth: int = _MAX_STEPS) -> np.poly1d | None:
@@ -128,41 +129,37 @@ def _are_about(numbers: Sequence[float], expected: Sequence[float], value: Value
     return len(numbers) == len(expected) and all(map(is_about, numbers, expected, [value] * len(numbers)))
 
 
-def _shifted(curve: Value) -> tuple[Value, float, float] | None:
-    """The `scale * curve + shift` that is all that a curve is used for, with its scale and its shift."""
-    value = curve
-    for _ in range(2):
-        if (node := only_reader(value, "Add", "Div", "Mul", "Sub")) is None:
-            return None
-        if constant_operand(node) is None or (line := _polynomial(value := node.output, curve)) is None:
-            return None
-        if line[0]:
-            return value, line[1], line[0]
-    return None
+_SCALINGS = ("Div", "Mul")
+x, curve = Any(), Op(tuple(_GELU_ARGUMENTS))
+shifted, scaled_x = Through(("Add", "Sub", *_SCALINGS), curve), Through(_SCALINGS, x)
+gated = Op("Mul", shifted, scaled_x)
 
 
-@node_pass("Erf", "Tanh", fusion=True)
-def fuse_gelu(node: Node, build: Builder) -> None:
-    """A spelled-out Gelu, exact or with tanh, becomes that operator (opset 20)."""
-    curve = node.outputs[0]
-    if build.opset < 20 or curve.type.elem_type not in (FLOAT, FLOAT16) or not (shifted := _shifted(curve)):
-        return
-    gate, scale, shift = shifted
-    if abs(scale) != abs(shift):
-        return
+@pattern_pass(Through(_SCALINGS, gated), since_opset=20)
+def fuse_gelu(found: Match, build: Builder) -> Value | None:
+    """GELU fusion: replaces a decomposed Gelu, exact or with tanh, by that operator. It needs opset 20."""
+    result, function = found.root.output, found.node(curve)
+    parts = [(found[shifted], found[curve]), (found[scaled_x], found[x]), (result, found[gated])]
+    line, inner, outer = (_polynomial(*part) for part in parts)
+    argument = _polynomial(function.inputs[0], found[x])
+    if line is None or inner is None or outer is None or argument is None or not line[0]:
+        return None
     # Both curves are odd, so a sign may stand on either side of them.
-    expected = [scale / shift * number for number in _GELU_ARGUMENTS[node.op.kind]]
-    for source, coefficients in _bases(node.inputs[0]):
-        if _are_about(coefficients, expected, curve) and (result := _product_with(gate, source, 0.5 / shift)):
-            _replace(result, build, "Gelu", source, approximate="none" if node.op.kind == "Erf" else "tanh")
-            return
+    expected = [np.sign(line[1] / line[0]) * number for number in _GELU_ARGUMENTS[function.op.kind]]
+    given = [abs(line[1] / line[0]), line[0] * inner[1] * outer[1], *argument.coefficients[::-1]]
+    if not _are_about(given, [1, 0.5, *expected], result):
+        raise NoFusionError("its constants are not those of a Gelu")
+    if result.type.elem_type not in (FLOAT, FLOAT16):
+        raise NoFusionError("it does not compute in float32 or float16")
+    require_fusible(build, result, "Gelu", 20)
+    return build.op("Gelu", found[x], approximate="none" if function.op.kind == "Erf" else "tanh")
 
 
 @node_pass("Clip", "HardSigmoid", fusion=True)
 def fuse_hard_swish(node: Node, build: Builder) -> None:
-    """A spelled-out HardSwish (opset 14) or HardSigmoid becomes that operator."""
+    """Replaces a decomposed HardSigmoid, or from opset 14 on a decomposed HardSwish, by that operator."""
     gate = node.output
-    if gate.type.elem_type not in (FLOAT, FLOAT16):
+    if gate.type.elem_type not in (FLOAT, FLOAT16) or is_unit(node):
         return
     is_clip = node.op.kind == "Clip"
     if (bounds := clip_bounds(node) if is_clip else (0, 1)) not in ((0, 1), (0, 6)):

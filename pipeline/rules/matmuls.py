@@ -1,5 +1,6 @@
-"""MatMul and Gemm, and which of them needs fewer nodes around it."""
+"""These passes choose between MatMul and Gemm, whichever needs fewer nodes around it."""
 
+from burnish.pipeline.analysis.quantized import reads_quantized
 from burnish.pipeline.graph import kinds
 from burnish.pipeline.graph.arguments import permutation
 from burnish.pipeline.graph.nodes import Node, Value
@@ -20,11 +21,13 @@ def _is_plain_product(node: Node) -> bool:
 
 @node_pass("Gemm", "MatMul", fusion=True)
 def fuse_gemm(node: Node, build: Builder) -> None:
-    """A product of two matrices and the Add after it are a Gemm."""
+    """Gemm fusion: replaces a product of two matrices and the Add after it by one Gemm."""
     product = node.outputs[0]
     if (addition := only_reader(product, "Add")) is None or not _is_plain_product(node):
         return
     addend = addition.inputs[addition.inputs[0] is product]
+    if reads_quantized(node) or not build.may_round(addition.output, approximate=True):
+        return
     if addition.graph is node.graph and fits_within(addend, product):
         kept = {
             name: node.attribute(name) for name in ("alpha", "transA", "transB") if node.op.kind == "Gemm"
@@ -35,11 +38,13 @@ def fuse_gemm(node: Node, build: Builder) -> None:
 
 @node_pass("Gemm", "MatMul", fusion=True)
 def fold_transpose_into_gemm(node: Node, build: Builder) -> Value | None:
-    """A Gemm transposes its own inputs, so a product of two matrices needs no Transpose before it."""
+    """Folds a Transpose before a product of two matrices into the `transA` or `transB` of a Gemm."""
     for slot, flag in enumerate(("transA", "transB")):
         transpose = node.inputs[slot].only_from("Transpose")
         if transpose is None or permutation(transpose) != (1, 0):
             continue
+        if reads_quantized(node) or not build.may_round(node.output, approximate=True):
+            return None
         inputs = [*node.inputs[:slot], transpose.inputs[0], *node.inputs[slot + 1 :]]
         flipped = {flag: int(not node.attribute(flag))}
         if node.op.kind == "Gemm":
@@ -51,13 +56,13 @@ def fold_transpose_into_gemm(node: Node, build: Builder) -> Value | None:
 
 @node_pass(*kinds.VIEWS, fusion=True)
 def remove_views_around_gemm(node: Node, build: Builder) -> Value | None:
-    """A Gemm between a view that flattens its input and one that restores it is a MatMul and an Add.
+    """Replaces a Gemm between a Reshape that flattens its input and one that restores it by MatMul and Add.
 
     Where two of the restored sizes are 0 at once, both stay 0, although Reshape would copy another size.
     """
     product = node.inputs[0].only_from("Gemm", "MatMul")
     flattening = product and product.inputs[0].produced_by(*kinds.VIEWS)
-    if product is None or flattening is None or not _multiplies_rows(product):
+    if product is None or flattening is None or not _multiplies_rows(product) or reads_quantized(product):
         return None
     source, (flat, weight), bias = flattening.inputs[0], product.inputs[:2], product.optional(2)
     if not source.shape or not flat.shape or not product.output.shape or not (result := node.output.shape):
@@ -74,11 +79,14 @@ def remove_views_around_gemm(node: Node, build: Builder) -> Value | None:
     # With a view left the count is the same, so a computed shape must go.
     if views_left and (flat.uses > 1 or node.inputs[-1].constant is not None or node.op.kind != "Reshape"):
         return None
+    if not build.may_round(node.output, approximate=True):
+        return None
     if (value := reshaped(build, source, (*rows, width))) is None:
         return None
     if product.attribute("transB"):
-        if (array := weight.array) is None or not build.allowance.allows(array.nbytes, [weight]):
+        if (array := weight.array) is None or not build.budget.allows(array.nbytes, [weight]):
             return None
+        build.budget.spend(array.nbytes, [weight])
         weight = build.constant(array.T)
     value = build.op("MatMul", value, weight)
     return reshaped(build, value if bias is None else build.op("Add", value, bias), result)

@@ -1,7 +1,6 @@
-"""Normalizations that an exporter spelled out."""
+"""Normalization fusion replaces the elementary operators of a layer or RMS normalization by one node."""
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 
@@ -9,113 +8,10 @@ from burnish.pipeline.graph.arguments import reduced_axes
 from burnish.pipeline.graph.nodes import Node, Value
 from burnish.pipeline.graph.types import DTYPES, FLOAT, FLOAT16, Shape
 from burnish.pipeline.passes.builder import Builder
-from burnish.pipeline.passes.definition import node_pass
-from burnish.pipeline.rules.patterns import fits_within, only_reader, scalar, scalar_operand
+from burnish.pipeline.passes.definition import NoFusionError
+from burnish.pipeline.passes.matcher import Any, Match, OneOf, Op, Scalar, pattern_pass, require_fusible
+from burnish.pipeline.rules.patterns import fits_within, only_reader, scalar
 from burnish.pipeline.rules.views import reshaped
-
-# tf2onnx writes a mean over all axes after the second as a pool.
-_MEANS = ("GlobalAveragePool", "ReduceMean")
-
-
-class _Ending(NamedTuple):
-    """The value that is `normalized * scale + bias`. None stands for a 1 or a 0."""
-
-    result: Value
-    scale: Value | None = None
-    bias: Value | None = None
-
-
-@node_pass("Pow", "Sqrt", fusion=True)
-def fuse_normalization(node: Node, build: Builder) -> None:
-    """A spelled-out LayerNormalization (opset 17) or RMSNormalization (opset 23) becomes that operator.
-
-    The scale and the bias go in too, whether they come last or, as in Keras, are multiplied out.
-    """
-    root = node.output
-    shifted = scalar_operand(node.inputs[0].only_from("Add"))
-    if build.opset < 17 or shifted is None or root.type.elem_type not in (FLOAT, FLOAT16):
-        return
-    exponent = 0.5 if node.op.kind == "Sqrt" else (scalar_operand(node) or (None, 0))[1]
-    variance, epsilon = shifted
-    if abs(exponent) != 0.5 or not epsilon > 0 or (mean_square := variance.only_from(*_MEANS)) is None:
-        return
-    centred, axis = _base_of_square(mean_square.inputs[0]), _first_trailing_axis(mean_square)
-    if centred is None or axis is None:
-        return
-    shape = tuple(size for size in (centred.shape or ())[axis:] if isinstance(size, int))
-    mean = _mean_taken_off(centred, axis)
-    kind, source = ("LayerNormalization", mean.inputs[0]) if mean else ("RMSNormalization", centred)
-    if len(shape) != -axis or 0 in shape or not build.has(kind):
-        return
-    if (ending := _ending(root, exponent < 0, centred, mean)) is None:
-        return
-    result, scale, bias = ending
-    if scale is None and bias is None and (step := _step(result, "Mul", shape)):
-        result, scale = step
-    if bias is None and mean and (step := _step(result, "Add", shape)):
-        result, bias = step
-    if result.producer is None or result.producer.graph is not node.graph:
-        return
-    if any(value is not None and value.shape not in _spellings(shape, source) for value in (scale, bias)):
-        return
-    dtype = DTYPES[root.type.elem_type]
-    if scale is None and not build.allowance.allows(math.prod(shape) * dtype.itemsize, ()):
-        return
-    build.anchor = result.producer
-    weights = [reshaped(build, value, shape) if value else None for value in (scale, bias)]
-    weights[0] = weights[0] or build.constant(np.ones(shape, dtype))
-    build.replace(result, build.op(kind, source, *weights, axis=axis, epsilon=epsilon))
-
-
-def _spellings(shape: Shape, source: Value) -> list[Shape]:
-    """The shapes of a weight that has one number for each element of the normalized axes."""
-    return [(1,) * extra + shape for extra in range((source.type.rank or 0) - len(shape) + 1)]
-
-
-def _other(node: Node, value: Value) -> Value:
-    return node.inputs[node.inputs[0] is value]
-
-
-def _step(value: Value, kind: str, shape: Shape) -> tuple[Value, Value] | None:
-    """The output and the weight of a Mul or an Add that is all that the value is used for."""
-    reader = only_reader(value, kind)
-    if reader is None or value.producer is None or reader.graph is not value.producer.graph:
-        return None
-    weight = _other(reader, value)
-    return (reader.output, weight) if weight.producer is None and weight.shape == shape else None
-
-
-def _ending(root: Value, is_inverse: bool, centred: Value, mean: Node | None) -> _Ending | None:
-    """Where the deviation, or its inverse, is applied."""
-    factor, scale = root, None
-    if not is_inverse:
-        division = only_reader(root, "Div", "Reciprocal")
-        if division is None or division.inputs[-1] is not root:
-            return None
-        factor, numerator = division.output, division.inputs[0]
-        if numerator is centred:
-            return _Ending(factor)
-        if numerator is not root and not (scalar(numerator) == 1 and fits_within(numerator, root)):
-            scale = numerator
-    product = only_reader(factor, "Mul")
-    if product is not None and scale is None and _other(product, factor) is not centred:
-        factor, scale = product.output, _other(product, factor)
-        product = only_reader(factor, "Mul")
-    if product is not None:
-        return _Ending(product.output, scale) if _other(product, factor) is centred else None
-    return _multiplied_out(factor, scale, mean) if mean and factor.uses == 2 else None
-
-
-def _multiplied_out(factor: Value, scale: Value | None, mean: Node) -> _Ending | None:
-    """Finds `x * factor + (bias - mean * factor)`."""
-    products = {_other(n, factor): n.output for n in factor.readers() if n.op.kind == "Mul"}
-    scaled, offset = products.get(mean.inputs[0]), products.get(mean.output)
-    if scaled is None or offset is None:
-        return None
-    total, difference = only_reader(scaled, "Add"), only_reader(offset, "Sub")
-    if total is None or difference is None or difference.inputs[1] is not offset:
-        return None
-    return _Ending(total.output, scale, difference.inputs[0]) if difference.output in total.inputs else None
 
 
 def _first_trailing_axis(mean: Node) -> int | None:
@@ -127,17 +23,75 @@ def _first_trailing_axis(mean: Node) -> int | None:
     return -len(axes) if axes and rank and min(axes) == rank - len(axes) else None
 
 
-def _base_of_square(value: Value) -> Value | None:
-    if (product := value.only_from("Mul")) is not None:
-        return product.inputs[0] if product.inputs[0] is product.inputs[1] else None
-    power = scalar_operand(value.only_from("Pow"))
-    return power[0] if power is not None and power[1] == 2 else None
+# tf2onnx writes a mean over all axes after the second as a pool.
+_MEANS = ("GlobalAveragePool", "ReduceMean")
+_TRAILING = (_first_trailing_axis, "is not a mean over the last axes that keeps them")
+
+x, gain, bias, epsilon = Any(), Any(), Any(), Scalar()
+mean = Op(_MEANS, x, shared=True, where=_TRAILING)
+difference = Op("Sub", x, mean, shared=True)
+centred = OneOf(difference, Any())
+mean_square = Op(_MEANS, OneOf(Op("Pow", centred, Scalar(2)), Op("Mul", centred, centred)), where=_TRAILING)
+variance = Op("Add", mean_square, epsilon)
+deviation = OneOf(Op("Sqrt", variance), Op("Pow", variance, Scalar(0.5)))
+inverse = OneOf(Op("Reciprocal", deviation, shared=True), Op("Pow", variance, Scalar(-0.5), shared=True))
+quotient = Op("Div", gain, deviation, shared=True)
+factor = OneOf(inverse, quotient, Op("Mul", inverse, gain, shared=True))
+multiplied_out = Op("Add", Op("Mul", factor, x), Op("Sub", bias, Op("Mul", factor, mean)))
+normalized = OneOf(Op("Div", centred, deviation), Op("Mul", factor, centred), multiplied_out)
 
 
-def _mean_taken_off(value: Value, axis: int) -> Node | None:
-    """The mean in `x - mean(x)`."""
-    difference = value.produced_by("Sub")
-    mean = difference and difference.inputs[1].produced_by(*_MEANS)
-    if difference is None or mean is None or mean.inputs[0] is not difference.inputs[0]:
+@pattern_pass(normalized, since_opset=17)
+def fuse_normalization(found: Match, build: Builder) -> None:
+    """Normalization fusion: replaces a decomposed LayerNormalization or RMSNormalization by that operator.
+
+    LayerNormalization needs opset 17, and RMSNormalization opset 23. The scale and the bias are fused too,
+    whether they come last or, as in Keras, are multiplied out.
+    """
+    result, axis = found.root.output, _first_trailing_axis(found.node(mean_square)) or 0
+    is_centred = difference in found
+    kind, source = ("LayerNormalization", found[x]) if is_centred else ("RMSNormalization", found[centred])
+    if (is_centred and _first_trailing_axis(found.node(mean)) != axis) or found.get(gain) is found[centred]:
+        return
+    if multiplied_out in found and not is_centred:
+        return
+    if factor in found and found[factor].uses > 1 + (multiplied_out in found):
+        raise NoFusionError(f"{found.node(factor)} is read by other nodes too")
+    if result.type.elem_type not in (FLOAT, FLOAT16) or result.type.rank != source.type.rank:
+        raise NoFusionError("it does not compute in float32 or float16, or adds an axis")
+    shape = tuple(size for size in (source.shape or ())[axis:] if isinstance(size, int))
+    if len(shape) != -axis or 0 in shape or not found.scalar(epsilon) > 0:
+        raise NoFusionError("the normalized axes have no fixed size, or its epsilon is not positive")
+    scale, shift = found.get(gain), found.get(bias)
+    if scale is not None and scalar(scale) == 1 and fits_within(scale, source):
+        scale = None
+    if scale is None and shift is None and (step := _step(result, "Mul", shape)):
+        result, scale = step
+    if shift is None and is_centred and (step := _step(result, "Add", shape)):
+        result, shift = step
+    if any(value is not None and value.shape not in _spellings(shape, source) for value in (scale, shift)):
+        raise NoFusionError("its scale or its bias does not have the shape of the normalized axes")
+    require_fusible(build, result, kind, 17 if is_centred else 23)
+    if scale is None:
+        dtype = DTYPES[result.type.elem_type]
+        if not build.budget.allows(nbytes := math.prod(shape) * dtype.itemsize, ()):
+            raise NoFusionError("a scale of ones would add too much to the model's size")
+        build.budget.spend(nbytes, ())
+        scale = build.constant(np.ones(shape, dtype))
+    build.anchor = result.producer
+    weights = [reshaped(build, value, shape) if value else None for value in (scale, shift)]
+    build.replace(result, build.op(kind, source, *weights, axis=axis, epsilon=found.scalar(epsilon)))
+
+
+def _spellings(shape: Shape, source: Value) -> list[Shape]:
+    """The shapes of a weight that has one number for each element of the normalized axes."""
+    return [(1,) * extra + shape for extra in range((source.type.rank or 0) - len(shape) + 1)]
+
+
+def _step(value: Value, kind: str, shape: Shape) -> tuple[Value, Value] | None:
+    """The output and the weight of a Mul or an Add that is all that the value is used for."""
+    reader = only_reader(value, kind)
+    if reader is None or value.producer is None or reader.graph is not value.producer.graph:
         return None
-    return mean if _first_trailing_axis(mean) == axis else None
+    weight = reader.inputs[reader.inputs[0] is value]
+    return (reader.output, weight) if weight.producer is None and weight.shape == shape else None

@@ -1,4 +1,4 @@
-"""Sibling projections of one value, such as the queries, keys and values of attention."""
+"""This pass merges linear layers that read one value, such as the queries, keys and values of attention."""
 
 from operator import attrgetter
 from typing import NamedTuple
@@ -42,7 +42,7 @@ def _projection(node: Node) -> _Projection | None:
 
 @node_pass("Gemm", "MatMul", fusion=True)
 def merge_projections(node: Node, build: Builder) -> None:
-    """MatMuls or Gemms of one value with constant weights are one, followed by a Split."""
+    """Horizontal fusion: merges MatMuls or Gemms of one value with constant weights into one, and a Split."""
     source = node.inputs[0]
     if not 1 < source.uses <= MAX_SIBLINGS or source.type.rank is None:
         return
@@ -64,8 +64,12 @@ def merge_projections(node: Node, build: Builder) -> None:
         return
     biases = [each.bias for each in group if each.bias is not None]
     nbytes = sum(each.weight.nbytes for each in group) + sum(bias.nbytes for bias in biases)
-    if not build.allowance.allows(nbytes, [value for each in group for value in each.constants]):
+    consumed = [value for each in group for value in each.constants]
+    if not build.budget.allows(nbytes, consumed):
         return
+    if not all(build.may_round(each.result, approximate=True) for each in group):
+        return
+    build.budget.spend(nbytes, consumed)
     build.anchor = group[0].product
     merged = build.op("MatMul", source, np.concatenate([each.weight for each in group], axis=1))
     if biases:

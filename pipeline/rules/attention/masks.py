@@ -1,0 +1,105 @@
+"""One additive mask in the place of all that masks and shifts the scores of a block."""
+
+import numpy as np
+
+from burnish.pipeline.graph import kinds, sizes
+from burnish.pipeline.graph.nodes import Value
+from burnish.pipeline.graph.sizes import Dim
+from burnish.pipeline.graph.types import DTYPES, FLOAT16, Array, Shape
+from burnish.pipeline.passes.builder import Builder
+from burnish.pipeline.passes.definition import NoFusionError
+from burnish.pipeline.rules.attention.recognition import Block, Term
+from burnish.pipeline.rules.patterns import scalar
+
+_ABSORBING = -1e30
+"""Adding a score to a float32 this low changes nothing, so adding it is the same as filling it in."""
+_HIDING = -1e4
+"""The least drastic fill in use. Beside any visible key, a key with this score gets a weight of 0."""
+_MOVES = kinds.VIEWS | {"Expand", "Gather", "GatherElements", "Slice", "Tile", "Transpose"}
+_MAX_DEPTH = 8
+
+
+class MaskBuilder:
+    """Replays the terms of a block on scores of zero, with the batch and the heads on an axis each."""
+
+    def __init__(self, block: Block, build: Builder, batch: Dim, heads: Dim) -> None:
+        self._block, self._build, self._leading = block, build, (batch, heads)
+        self._dtype = DTYPES[block.result.output.type.elem_type]
+        self._lowest = np.finfo(self._dtype).min
+
+    def mask(self) -> Value | None:
+        mask = None
+        for term in self._block.terms:
+            mask = self._filled(term, mask) if term.node.kind == "Where" else self._combined(term, mask)
+        return mask
+
+    def factor(self, term: Term) -> Value:
+        return self._aligned(term.node.inputs[1 - term.slot], term.frame)
+
+    def _combined(self, term: Term, mask: Value | None) -> Value:
+        node, other = term.node, term.node.inputs[1 - term.slot]
+        if node.kind == "Sub":
+            other = self._build.op("Neg", other)
+        operand = self._aligned(other if node.kind in ("Div", "Mul") else self._raised(other), term.frame)
+        return operand if mask is None else self._build.op(node.kind.replace("Sub", "Add"), mask, operand)
+
+    def _filled(self, term: Term, mask: Value | None) -> Value:
+        node = term.node
+        fill = scalar(node.inputs[3 - term.slot])
+        if fill > _ABSORBING:
+            if node.output.type.elem_type == FLOAT16 or not fill <= _HIDING or len(self._block.terms) > 1:
+                raise NoFusionError(f"{node} fills in {fill:g}, which no additive mask can stand for")
+            fill = self._lowest
+        kept = self._build.constant(0, self._dtype) if mask is None else mask
+        hidden = self._raise(np.asarray(fill, self._dtype))
+        branches = (kept, hidden) if term.slot == 1 else (hidden, kept)
+        return self._build.op("Where", self._aligned(node.inputs[0], term.frame), *branches)
+
+    def _raise(self, array: Array) -> Array:
+        return np.where(array == self._lowest, np.nextafter(self._lowest, self._dtype.type(0)), array)
+
+    def _raised(self, value: Value) -> Value:
+        """onnxruntime reads the lowest float as -inf, and so zeroes a row that a Softmax would average."""
+        build = self._build
+        if not self._may_be_lowest(value, _MAX_DEPTH):
+            return value
+        if (array := value.array) is not None and build.budget.allows(array.nbytes, [value]):
+            return build.constant(self._raise(array))
+        choice = value.produced_by("Where")
+        if choice is not None and all(scalar(branch) is not None for branch in choice.inputs[1:]):
+            return build.like(choice, choice.inputs[0], *map(self._raised, choice.inputs[1:]))
+        lowest = np.asarray(self._lowest)
+        return build.op("Where", build.op("Equal", value, lowest), self._raise(lowest), value)
+
+    def _may_be_lowest(self, value: Value, depth: int) -> bool:
+        if (array := value.array) is not None:
+            return bool((array == self._lowest).any())
+        node = value.producer
+        if node is None or not depth:
+            return True
+        if node.kind in ("Einsum", "MatMul", "Sigmoid", "Tanh"):
+            return False
+        if node.kind in _MOVES:
+            operands = node.inputs[:1]
+        elif node.kind in ("Add", "Div", "Where"):
+            operands = node.inputs[-2:]
+        else:
+            return True
+        return any(self._may_be_lowest(operand, depth - 1) for operand in operands)
+
+    def _aligned(self, value: Value, frame: Shape) -> Value:
+        """A tensor that broadcasts with scores of the shape `frame`, for those of [batch, heads, ...]."""
+        shapes, (batch, heads) = self._block.shapes, self._leading
+        shape = shapes.of(value)
+        if frame[:-2] == self._leading or len(shape) <= 2:
+            return value
+        if set(shape[:-2]) == {1}:
+            return shapes.reshape(value, shape[-2:])
+        if len(frame) == 3 and heads == 1:
+            return shapes.reshape(value, (shape[0], 1, *shape[1:]))
+        wanted = dict(zip(range(-len(frame), -2), frame, strict=False))
+        if frame[-3] == heads and shape[-3] == 1:
+            wanted[-3] = heads = 1
+        if sizes.product(wanted.values()) != batch * heads:
+            raise NoFusionError("the batch sizes of its mask and its scores are not known to be equal")
+        return shapes.reshape(shapes.expand(value, wanted), (batch, heads, *shape[-2:]))
