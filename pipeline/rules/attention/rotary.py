@@ -159,6 +159,21 @@ def _whole_heads(source: Value, result: Value) -> tuple[Value, Value]:
     return (turned.whole, join.output) if is_whole else (source, result)
 
 
+def _halved(build: Builder, table: Value, half: int, in_pairs: bool) -> Value:
+    """Where the angles were doubled just before their Cos or Sin, that is taken of the single ones."""
+    steps, value = [], table
+    while (node := value.produced_by("Cos", "Sin", "Unsqueeze")) is not None:
+        steps.append(node)
+        value = node.inputs[0]
+    join = value.produced_by("Concat")
+    if join is None or (join.inputs[0].shape or ())[-1:] != (half,):
+        return build.op("Slice", table, [0], [2 * half if in_pairs else half], [-1], [1 + in_pairs])
+    value = join.inputs[0]
+    for node in reversed(steps):
+        value = build.like(node, value, *node.inputs[1:])
+    return value
+
+
 def _half_table(build: Builder, table: Value, source: Value, axis: int, half: int, in_pairs: bool) -> Value:
     """A table as [batch, positions, half], since RotaryEmbedding broadcasts neither of the first two."""
     shape, wanted = (
@@ -166,7 +181,7 @@ def _half_table(build: Builder, table: Value, source: Value, axis: int, half: in
         [size for index, size in enumerate(source.shape or ()) if index != axis],
     )
     if shape[-1] != half:
-        table = build.op("Slice", table, [0], [2 * half if in_pairs else half], [-1], [1 + in_pairs])
+        table = _halved(build, table, half, in_pairs)
     if len(shape) >= 4 - axis:
         table = build.op("Squeeze", table, [axis - 4])
     if (table.shape or ())[:-1] == tuple(wanted[:2]):
