@@ -1,4 +1,4 @@
-"""Scales and shifts that go into the weights before them."""
+"""These passes fold batch normalization, scales and biases into the weights of the layer before them."""
 
 import numpy as np
 
@@ -26,7 +26,10 @@ _MAX_DEPTH = 8
 
 @node_pass("BatchNormalization", fusion=True)
 def fold_batch_normalization(node: Node, build: Builder) -> Value | None:
-    """A BatchNormalization goes into the weights of the Conv, ConvTranspose or Gemm before it."""
+    """Batch normalization folding: fuses a BatchNormalization into the Conv or Gemm before it.
+
+    It also goes into a ConvTranspose, a MatMul or another normalization.
+    """
     source = node.inputs[0]
     if (
         source.uses != 1
@@ -49,7 +52,11 @@ def fold_batch_normalization(node: Node, build: Builder) -> Value | None:
 
 @node_pass("Add", "Div", "Mul", "Sub", fusion=True)
 def fold_scale_and_shift(node: Node, build: Builder) -> Value | None:
-    """A per-channel Mul, Div, Add or Sub goes into the Conv, Gemm, MatMul or normalization before it."""
+    """Folds a per-channel Mul, Div, Add or Sub into the Conv, Gemm, MatMul or normalization before it.
+
+    The weights are left alone if any of them would overflow or lose its digits, as small float16 weights
+    can.
+    """
     if (operands := constant_operand(node)) is None:
         return None
     source, constant = operands
@@ -128,9 +135,9 @@ def _absorb(value: Value, affine: Affine, build: Builder) -> Value | None:
 
 @node_pass("Div", "Mul", fusion=True)
 def fold_scale_upstream(node: Node, build: Builder) -> Value | None:
-    """Scaling by a number passes back through views, Transposes, Split and MatMul into weights.
+    """Folds a scalar Mul or Div into an earlier weight, through views, Transposes, Split and MatMul.
 
-    That removes the scaling in attention.
+    That removes the scaling of the scores in attention.
     """
     inner = node.inputs[0].producer or node.inputs[1].producer
     if inner is None or inner.op.kind not in _PASSABLE or (operands := scalar_operand(node)) is None:

@@ -1,4 +1,4 @@
-"""Arithmetic and logic that does nothing, or that one operator can do."""
+"""Algebraic simplification removes arithmetic and logic that has no effect, and merges what is left."""
 
 import math
 
@@ -31,9 +31,9 @@ _OPPOSITES |= {opposite: kind for kind, opposite in _OPPOSITES.items()}
 
 @node_pass(*_NEUTRAL)
 def remove_neutral_arithmetic(node: Node, build: Builder) -> Value | None:
-    """Adding exactly 0, multiplying by exactly 1 and their like go, unless they broadcast.
+    """Removes `x + 0`, `x * 1` and other operations with a neutral constant, unless they broadcast.
 
-    The one difference is that -0.0 + 0.0 stays -0.0.
+    `x + 0` turns -0.0 into 0.0, so it is kept where the result reaches a divisor.
     """
     if (operands := constant_operand(node)) is None:
         return None
@@ -53,7 +53,7 @@ def remove_neutral_arithmetic(node: Node, build: Builder) -> Value | None:
 
 @node_pass("And", "Max", "Mean", "Min", "Or", "Sum")
 def remove_lone_operands(node: Node, build: Builder) -> Value | None:
-    """The Sum or Mean of one value is that value, as is its Max, Min, And or Or with itself."""
+    """Removes a Sum or Mean of one value, and a Max, Min, And or Or of a value with itself."""
     first, kind = node.inputs[0], node.op.kind
     if len(node.inputs) > 1 and kind in ("Mean", "Sum"):
         return None
@@ -62,7 +62,7 @@ def remove_lone_operands(node: Node, build: Builder) -> Value | None:
 
 @node_pass(*_IDEMPOTENT, "Neg", "Not")
 def remove_repeats(node: Node, build: Builder) -> Value | None:
-    """A second Relu, Abs or rounding changes nothing, and two of Not or Neg cancel."""
+    """Removes a repeated Relu, Abs, Sign or rounding operator, and cancels a double Not or Neg."""
     inner = node.inputs[0].producer
     if inner is None or inner.op.kind != node.op.kind:
         return None
@@ -71,7 +71,10 @@ def remove_repeats(node: Node, build: Builder) -> Value | None:
 
 @node_pass("Where")
 def simplify_where(node: Node, build: Builder) -> Value | None:
-    """A Where goes if its choice is fixed or makes no difference, and swaps its branches to drop a Not."""
+    """Removes a Where whose condition is constant or whose branches are the same value.
+
+    A Not on the condition is removed by swapping the branches.
+    """
     condition, yes, no = node.inputs
     if (negation := condition.produced_by("Not")) is not None:
         return build.like(node, negation.inputs[0], no, yes)
@@ -86,7 +89,10 @@ def simplify_where(node: Node, build: Builder) -> Value | None:
 
 @node_pass("Not", fusion=True)
 def invert_comparisons(node: Node, build: Builder) -> Value | None:
-    """Not of an ordering of integers is the opposite ordering. With floats, NaN rules that out."""
+    """Replaces the Not of an integer comparison with the opposite comparison.
+
+    Comparisons of floats are kept, because both are false for NaN.
+    """
     inner = node.inputs[0].only_from(*_OPPOSITES)
     if inner is None or not build.has(opposite := _OPPOSITES[inner.op.kind]):
         return None
@@ -97,7 +103,7 @@ def invert_comparisons(node: Node, build: Builder) -> Value | None:
 
 @node_pass("Neg", fusion=True)
 def absorb_negation(node: Node, build: Builder) -> None:
-    """`a + -b` is `a - b`, and `a - -b` is `a + b`."""
+    """Rewrites `a + -b` as `a - b`, and `a - -b` as `a + b`."""
     negated = node.outputs[0]
     if (reader := only_reader(negated, "Add", "Sub")) is None:
         return
@@ -110,7 +116,7 @@ def absorb_negation(node: Node, build: Builder) -> None:
 
 @node_pass("Sqrt", fusion=True)
 def divide_by_root(node: Node, build: Builder) -> None:
-    """`a * (1 / sqrt(b))` is `a / sqrt(b)`, the form in which runtimes recognize a normalization."""
+    """Rewrites `a * (1 / sqrt(b))` as `a / sqrt(b)`, the form in which runtimes find a normalization."""
     root = node.output
     if (inverse := only_reader(root, "Div", "Reciprocal")) is None:
         return
@@ -130,9 +136,9 @@ def divide_by_root(node: Node, build: Builder) -> None:
 
 @node_pass("Add", "Div", "Mul", "Sub", fusion=True)
 def merge_constant_steps(node: Node, build: Builder) -> Value | None:
-    """Two integer additions are one, and so are two float32 scalings of which one is by a power of two.
+    """Merges two integer additions of constants, or two float32 scalings if one is by a power of two.
 
-    Any other pair would round differently, which a Floor or a Cast after it can turn into another result.
+    Any other pair would round differently once it is merged.
     """
     if (outer := scalar_operand(node)) is None:
         return None
@@ -158,7 +164,7 @@ def merge_constant_steps(node: Node, build: Builder) -> Value | None:
 
 @node_pass(*_CLAMPS, fusion=True)
 def merge_clips(node: Node, build: Builder) -> Value | None:
-    """Two of Clip, Relu, and Max or Min with a number are one Clip."""
+    """Merges two consecutive clamps (Clip, Relu, or Max or Min with a constant) into one Clip."""
     inner = node.inputs[0].producer or node.inputs[-1].producer
     if inner is None or inner.op.kind not in _CLAMPS or inner.output.uses != 1:
         return None
@@ -202,7 +208,7 @@ def clip_bounds(node: Node) -> tuple[float, float] | None:
 
 @node_pass("ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd", "ReduceSum")
 def remove_trivial_reductions(node: Node, build: Builder) -> Value | None:
-    """A reduction that keeps its axes goes if each of them has size 1."""
+    """Removes a reduction that keeps its axes, if each of them has size 1."""
     source = node.inputs[0]
     if source.shape is None or source.shape != node.outputs[0].shape:
         return None

@@ -1,4 +1,4 @@
-"""Expand, Tile and ConstantOfShape, whose work broadcasting often does for nothing."""
+"""These passes remove Expand, Tile and ConstantOfShape nodes where broadcasting does their work."""
 
 from burnish.pipeline.analysis.numpy_folding import fill_value
 from burnish.pipeline.analysis.registry import broadcast_shapes
@@ -18,7 +18,7 @@ _INITIAL_STATES = (5, 6)
 
 @node_pass("Expand", "Tile")
 def simplify_expand(node: Node, build: Builder) -> Value | None:
-    """An Expand or Tile that repeats nothing goes, and an Expand by known sizes gets a constant shape."""
+    """Removes an Expand or Tile that repeats nothing, and makes a known Expand shape constant."""
     source, shape = node.inputs[0], node.output.shape
     if source.shape is None or shape is None:
         return None
@@ -34,7 +34,7 @@ def simplify_expand(node: Node, build: Builder) -> Value | None:
 
 @node_pass("Expand")
 def merge_expands(node: Node, build: Builder) -> Value | None:
-    """An Expand does the work of an Expand or ConstantOfShape before it, if its shape covers that one's."""
+    """Merges an Expand with the Expand or ConstantOfShape before it, if its shape covers both."""
     inner, target = node.inputs[0].produced_by(*_FILLS), node.inputs[1].type.elements
     if inner is None or target is None or node.output.shape is None:
         return None
@@ -54,7 +54,7 @@ def _seed(fill: Node, build: Builder) -> Value | None:
 
 @node_pass(*_FILLS, fusion=True)
 def leave_expand_to_broadcasting(node: Node, build: Builder) -> None:
-    """An operator that broadcasts to the same shape anyway reads the value before it is expanded."""
+    """Removes an Expand or ConstantOfShape before an operator that broadcasts to the same shape anyway."""
     expanded = node.output
     if expanded.uses > MAX_SIBLINGS or expanded.shape is None:
         return
@@ -78,7 +78,7 @@ def leave_expand_to_broadcasting(node: Node, build: Builder) -> None:
 
 @node_pass("GRU", "LSTM", "RNN")
 def remove_zero_initial_states(node: Node, build: Builder) -> list[Value] | None:
-    """Removes a recurrent layer's initial state if it is all zeros, which is the default."""
+    """Removes the initial state of an LSTM, GRU or RNN if it is all zeros, which is the default."""
     inputs = [
         None if slot in _INITIAL_STATES and _is_zeros(value) else value
         for slot, value in enumerate(node.inputs)
@@ -114,7 +114,7 @@ def _shape_with(node: Node, inputs: list[Value]) -> Shape | None:
 
 @node_pass(*_FILLS, fusion=True)
 def compute_before_expanding(node: Node, build: Builder) -> None:
-    """Elementwise work on an expanded constant is done on the constant."""
+    """Moves an elementwise operator in front of the Expand of a constant, where it can be folded."""
     filled = node.output
     if filled.uses != 1 or (node.op.kind == "Expand" and node.inputs[0].constant is None):
         return

@@ -1,4 +1,4 @@
-"""Changes of element type."""
+"""These passes remove and merge changes of element type."""
 
 import numpy as np
 
@@ -12,7 +12,7 @@ _BFLOAT16 = 16
 
 @node_pass("CastLike")
 def resolve_cast_like(node: Node, build: Builder) -> NodeResult:
-    """A CastLike whose type is known is a Cast."""
+    """Replaces a CastLike with a Cast when the target type is known."""
     elem_type = node.inputs[1].type.elem_type
     if not elem_type:
         return Outcome.SHAPES_UNKNOWN
@@ -22,7 +22,7 @@ def resolve_cast_like(node: Node, build: Builder) -> NodeResult:
 
 @node_pass("Cast")
 def remove_casts(node: Node, build: Builder) -> Value | None:
-    """A Cast to the type that a value has goes, as does one that loses nothing and leads to another Cast."""
+    """Removes a Cast to the type that a value already has, and a lossless Cast before another Cast."""
     source, target = node.inputs[0], node.attribute("to")
     if source.type.elem_type == target and (target in DTYPES or target == _BFLOAT16):
         return source
@@ -51,7 +51,7 @@ def _is_lossless(source: int, target: int) -> bool:
 
 @node_pass("Gather", "GatherElements")
 def take_narrow_indices(node: Node, build: Builder) -> Value | None:
-    """Indices of type int32 need no Cast to int64."""
+    """Removes the Cast from int32 to int64 on the indices of a Gather, which accepts both types."""
     cast = node.inputs[1].produced_by("Cast")
     if cast is None or (cast.inputs[0].type.elem_type, cast.attribute("to")) != (INT32, INT64):
         return None

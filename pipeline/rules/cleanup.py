@@ -1,4 +1,4 @@
-"""Things that are unused, or there twice."""
+"""These passes remove unused and duplicate nodes, initializers and functions."""
 
 from collections import Counter
 
@@ -15,7 +15,7 @@ _NEVER_MERGED = QUANTIZATION | {"Identity"}
 
 @graph_pass(early=True)
 def remove_dead_nodes(graph: Graph, build: Builder) -> None:
-    """Nodes that no output needs go."""
+    """Dead-code elimination: removes nodes that do not contribute to any output."""
     dead = build.model.unreached
     while dead:
         build.remove(dead.pop())
@@ -23,7 +23,7 @@ def remove_dead_nodes(graph: Graph, build: Builder) -> None:
 
 @graph_pass(early=True)
 def remove_unused_weights(graph: Graph, build: Builder) -> None:
-    """Weights that nothing reads go, unless callers may override them."""
+    """Removes initializers that no node reads, unless callers may override them."""
     unread = build.model.unread_weights
     while unread:
         build.record(f"removed the weight {unread.pop().name!r}")
@@ -31,7 +31,10 @@ def remove_unused_weights(graph: Graph, build: Builder) -> None:
 
 @graph_pass(early=True)
 def share_equal_weights(graph: Graph, build: Builder) -> None:
-    """Weights that are equal bit for bit are stored once."""
+    """Weight deduplication: stores initializers that are equal bit for bit only once.
+
+    The weights of quantized layers keep their copies, because TensorRT needs one for each layer.
+    """
     constants = build.model.constants
     for value in constants.take_uncompared():
         if value.uses and not is_quantized_weight(value):
@@ -52,10 +55,10 @@ def share_tied_embeddings(graph: Graph, build: Builder) -> None:
 
 @node_pass()
 def merge_equal_nodes(node: Node, build: Builder) -> list[Value] | None:
-    """Nodes with the same operator, attributes and inputs are computed once.
+    """Common-subexpression elimination: merges nodes with the same operator, attributes and inputs.
 
-    Random and unknown operators are never merged, nor are QuantizeLinear and DequantizeLinear, which
-    runtimes match with their neighbours one by one.
+    Random and unknown operators are never merged. Neither are QuantizeLinear, DequantizeLinear and the
+    operators between them, which runtimes fuse into integer kernels one unit at a time.
     """
     operator = node.op
     if not operator.is_pure:
@@ -96,7 +99,7 @@ def _outer_twin(key: object, node: Node) -> Node | None:
 
 @graph_pass()
 def remove_unused_functions(graph: Graph, build: Builder) -> None:
-    """Local functions that nothing calls go."""
+    """Removes local functions that no node calls."""
     functions = build.model.functions
     if not any(functions):
         return

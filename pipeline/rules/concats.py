@@ -1,4 +1,4 @@
-"""Joining tensors and splitting them."""
+"""These passes remove and merge Concat and Split nodes."""
 
 from burnish.pipeline.graph.arguments import axis_of
 from burnish.pipeline.graph.nodes import Node, Value
@@ -15,7 +15,7 @@ def _same_axis(a: Node, b: Node, rank: int | None) -> bool:
 
 @node_pass("Concat")
 def simplify_concat(node: Node, build: Builder) -> Value | None:
-    """A Concat loses empty inputs, undoes a Split whose parts it puts back, and goes if one input is left."""
+    """Removes the empty inputs of a Concat, a Concat of one input, and a Concat that undoes a Split."""
     rank = node.outputs[0].type.rank
     axis, parts, index = axis_of(node, rank), [], 0
     while index < len(node.inputs):
@@ -39,7 +39,7 @@ def simplify_concat(node: Node, build: Builder) -> Value | None:
 
 @node_pass("Concat", fusion=True)
 def merge_concats(node: Node, build: Builder) -> Value | None:
-    """Concats along one axis are one."""
+    """Merges nested Concats along the same axis into one."""
     output = node.outputs[0]
     rank = output.type.rank
     # Leaving it to the last Concat of a chain copies each input once.
@@ -61,7 +61,7 @@ def _is_nested(inner: Node, outer: Node, rank: int | None) -> bool:
 
 @node_pass("Split")
 def remove_trivial_splits(node: Node, build: Builder) -> list[Value] | None:
-    """A Split into one part goes, as does one that takes a Concat apart at its seams."""
+    """Removes a Split into one part, and a Split that undoes a Concat."""
     source = node.inputs[0]
     if len(node.outputs) == 1:
         return [source]

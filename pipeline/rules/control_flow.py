@@ -1,4 +1,4 @@
-"""Branches that are always taken, and calls of local functions."""
+"""These passes remove branches that are never taken, and inline local functions."""
 
 from collections import Counter
 
@@ -17,7 +17,7 @@ _BYTES_PER_NODE = 40
 
 @node_pass("If")
 def inline_constant_if(node: Node, build: Builder) -> list[Value] | None:
-    """Replaces an If whose condition is constant with the nodes of the branch that it takes."""
+    """Dead-branch elimination: replaces an If whose condition is constant with the branch that it takes."""
     if (condition := scalar(node.inputs[0])) is None:
         return None
     return _inline_branch(node, node.subgraph("then_branch" if condition else "else_branch"), build)
@@ -65,10 +65,10 @@ def _without_iterations(loop: Node) -> list[Value] | None:
 
 @graph_pass(early=True)
 def inline_functions(graph: Graph, build: Builder) -> None:
-    """Calls of local functions become their bodies, so that the other passes see through them.
+    """Function inlining: replaces calls of local functions with their bodies, for the other passes.
 
-    They stay if the copies would make the file noticeably larger, or if an operator in a function means
-    something else at the model's own opset.
+    Calls are kept if the copies would make the file noticeably larger, or if an operator in a function has
+    another meaning at the model's own opset.
     """
     model = build.model
     # Inlining numbers the nodes afresh, which is right only before any node pass has run.

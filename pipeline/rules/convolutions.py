@@ -1,4 +1,4 @@
-"""Steps before a Conv or a pool that it can do itself."""
+"""These passes fold padding and scaling into a Conv or a pool."""
 
 import numpy as np
 
@@ -13,9 +13,9 @@ from burnish.pipeline.rules.weights import scaled
 
 @node_pass("AveragePool", "Conv")
 def fold_pad(node: Node, build: Builder) -> Value | None:
-    """Zeros that a Pad adds around the spatial axes become the `pads` of a Conv or an AveragePool.
+    """Folds a Pad of zeros on the spatial axes into the `pads` of a Conv or an AveragePool.
 
-    A Transpose, as from channels last, may lie between them.
+    A Transpose, as from a channels-last model, may lie between them.
     """
     transpose, rank = node.inputs[0].only_from("Transpose"), node.output.type.rank
     pad = transpose.inputs[0].only_from("Pad") if transpose else node.inputs[0].produced_by("Pad")
@@ -55,9 +55,10 @@ def _may_be_empty(image: Value, build: Builder) -> bool:
 
 @node_pass("Conv", fusion=True)
 def fold_scale_into_next_conv(node: Node, build: Builder) -> Value | None:
-    """A per-channel Mul or Div before a Conv goes into its weights.
+    """Folds a per-channel Mul or Div into the weights of the Conv after it.
 
-    A factor of a longer product stays: runtimes look for it when they fuse an activation such as Gelu.
+    A factor of a longer product is kept, because runtimes look for it when they fuse an activation such as
+    Gelu.
     """
     step, weight = node.inputs[0].only_from("Div", "Mul"), node.inputs[1]
     if step is None or (operands := constant_operand(step)) is None:
@@ -98,7 +99,7 @@ def fold_scale_into_next_conv(node: Node, build: Builder) -> Value | None:
 
 @node_pass("AveragePool", "MaxPool")
 def remove_trivial_pools(node: Node, build: Builder) -> Value | None:
-    """A pool over single elements, with no stride and no padding, goes."""
+    """Removes a pool whose window is one element, with no stride and no padding."""
     steps = {*node.attribute("kernel_shape"), *node.attribute("strides", ())}
     is_trivial = steps == {1} and not any(node.attribute("pads", ())) and len(node.outputs) == 1
     return node.inputs[0] if is_trivial and build.may_flip_zero(node.output) else None

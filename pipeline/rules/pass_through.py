@@ -1,4 +1,4 @@
-"""Nodes that hand their input on unchanged."""
+"""These passes remove nodes that return their input unchanged."""
 
 from burnish.pipeline.analysis.quantized import is_quantized_weight
 from burnish.pipeline.graph.nodes import Node, Value
@@ -8,7 +8,7 @@ from burnish.pipeline.passes.definition import node_pass
 
 @node_pass("Identity")
 def remove_identity(node: Node, build: Builder) -> Value | None:
-    """An Identity goes, unless an output of the graph needs it to have its name."""
+    """Removes an Identity, unless a graph output needs it to keep its name."""
     source, graph = node.inputs[0], node.graph
     if graph.is_output(node.output):
         is_free = source.producer.graph is graph if source.producer else source.constant is not None
@@ -22,7 +22,7 @@ def remove_identity(node: Node, build: Builder) -> Value | None:
 
 @node_pass("Dropout")
 def remove_dropout(node: Node, build: Builder) -> list[Value | None] | None:
-    """A Dropout that is not training and whose mask is unused goes."""
+    """Removes a Dropout that is not in training mode and whose mask is unused."""
     training = node.optional(2)
     if training is not None and (training.array is None or training.array.any()):
         return None

@@ -23,7 +23,7 @@ class _Factor:
 
 
 @dataclass(frozen=True)
-class Plan:
+class Route:
     """View the source in `shape`, transpose that by `perm`, and view the outcome in the final shape."""
 
     shape: Shape
@@ -36,13 +36,13 @@ class Plan:
 
 
 @lru_cache(maxsize=1024)
-def shortest_plan(source: Shape, transposes: tuple[Step, ...], result: Shape) -> Plan | None:
+def shortest_route(source: Shape, transposes: tuple[Step, ...], result: Shape) -> Route | None:
     """Cached, since every layer of a model asks the same."""
     rearrangement = _Rearrangement(source)
     for shape, perm in transposes:
         if shape is None or perm is None or not rearrangement.transpose(shape, perm):
             return None
-    return rearrangement.best_plan(result)
+    return rearrangement.best_route(result)
 
 
 class _Rearrangement:
@@ -80,7 +80,7 @@ class _Rearrangement:
                 return None
         return taken if wanted == 1 else None
 
-    def best_plan(self, result: Shape) -> Plan:
+    def best_route(self, result: Shape) -> Route:
         runs: list[list[int]] = []
         for place in map(self._stored.index, self._current):
             if runs and runs[-1][-1] + 1 == place:
@@ -88,16 +88,16 @@ class _Rearrangement:
             else:
                 runs.append([place])
         if len(runs) <= 1:
-            return Plan(result, tuple(range(len(result))))
+            return Route(result, tuple(range(len(result))))
         moved = [sizes.product(self._stored[place].size for place in run) for run in runs]
         origins = sorted(range(len(runs)), key=runs.__getitem__)
-        plain = Plan(tuple(moved[run] for run in origins), inverse(origins))
-        plans = []
+        plain = Route(tuple(moved[run] for run in origins), inverse(origins))
+        routes = []
         if (perm := _whole_axes(self._source, plain.shape, plain.perm, result)) is not None:
-            plans.append(Plan(self._source, perm))
+            routes.append(Route(self._source, perm))
         if (perm := _whole_axes(result, tuple(moved), tuple(origins), self._source)) is not None:
-            plans.append(Plan(tuple(result[axis] for axis in perm), inverse(perm)))
-        return min([*plans, plain], key=lambda plan: plan.node_count(self._source, result))
+            routes.append(Route(tuple(result[axis] for axis in perm), inverse(perm)))
+        return min([*routes, plain], key=lambda route: route.node_count(self._source, result))
 
 
 def inverse(perm: Sequence[int]) -> tuple[int, ...]:

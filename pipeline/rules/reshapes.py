@@ -1,4 +1,4 @@
-"""Reshape, Flatten, Squeeze and Unsqueeze: the views."""
+"""These passes remove and merge views: Reshape, Flatten, Squeeze and Unsqueeze."""
 
 from burnish.pipeline.graph import kinds, sizes
 from burnish.pipeline.graph.arguments import axis_of, ints_argument, reduced_axes, slice_cuts
@@ -13,7 +13,7 @@ _MAX_STEPS = 4
 
 @node_pass(*kinds.VIEWS)
 def remove_trivial_views(node: Node, build: Builder) -> NodeResult:
-    """A Reshape, Flatten, Squeeze or Unsqueeze that keeps the shape goes."""
+    """Removes a Reshape, Flatten, Squeeze or Unsqueeze that does not change the shape."""
     source = node.inputs[0]
     if source.type.shape is None:
         return Outcome.SHAPES_UNKNOWN
@@ -22,7 +22,7 @@ def remove_trivial_views(node: Node, build: Builder) -> NodeResult:
 
 @node_pass(*kinds.VIEWS)
 def merge_views(node: Node, build: Builder) -> Value | None:
-    """Two Reshapes, Flattens, Squeezes or Unsqueezes in a row are one."""
+    """Merges consecutive Reshape, Flatten, Squeeze and Unsqueeze nodes into one."""
     inner = node.inputs[0].produced_by(*kinds.VIEWS)
     if inner is None:
         return None
@@ -70,9 +70,9 @@ def _view_like(node: Node, source: Value, build: Builder) -> Value | None:
 
 @node_pass("Reshape")
 def make_reshape_targets_constant(node: Node, build: Builder) -> NodeResult:
-    """A computed Reshape target becomes a constant, with 0 and -1 for the dynamic sizes.
+    """Replaces the computed shape of a Reshape with a constant that has 0 and -1 for the dynamic sizes.
 
-    It takes a -1 only where the other sizes cannot be 0.
+    A -1 is used only where the other sizes cannot be 0, so empty inputs still work.
     """
     source, shape = node.inputs[0], node.outputs[0].shape
     if node.inputs[1].constant is not None:
@@ -89,7 +89,7 @@ def make_reshape_targets_constant(node: Node, build: Builder) -> NodeResult:
 
 @node_pass(*kinds.VIEWS, fusion=True)
 def merge_views_around_elementwise(node: Node, build: Builder) -> Value | None:
-    """Two views with only elementwise steps between them are one, after those steps."""
+    """Merges two views that have only elementwise operators between them."""
     steps: list[tuple[Node, Value]] = []
     value = node.inputs[0]
     while len(steps) < _MAX_STEPS and value.uses == 1 and (step := value.producer) is not None:
@@ -117,7 +117,10 @@ def _only_variable(node: Node) -> Value | None:
 
 @node_pass(*kinds.VIEWS, fusion=True)
 def absorb_views(node: Node, build: Builder) -> Value | None:
-    """A view goes into the `keepdims` of a reduction, or into the constant indices of a Gather."""
+    """Folds a view into a reduction's `keepdims` or into the constant indices of a Gather.
+
+    A Slice of one element whose axis is then squeezed becomes a Gather.
+    """
     inner, shape = node.inputs[0].only_from(*kinds.REDUCTIONS, "Gather", "Slice"), node.output.shape
     if inner is None or shape is None or (source := inner.inputs[0].shape) is None:
         return None

@@ -1,4 +1,4 @@
-"""Sequences that are made only to be taken apart again."""
+"""These passes replace tensor sequences with plain tensors."""
 
 from burnish.pipeline.graph.arguments import axis_of
 from burnish.pipeline.graph.nodes import Node, Value
@@ -11,7 +11,7 @@ _MAX_PARTS = 1024
 
 @node_pass("SplitToSequence")
 def split_without_sequence(node: Node, build: Builder) -> NodeResult:
-    """A SplitToSequence that is read only at constant positions is a Split."""
+    """Replaces a SplitToSequence that is read only at constant positions with a Split."""
     source, sequence = node.inputs[0], node.output
     axis = axis_of(node, source.type.rank)
     if axis is None or (lengths := _part_lengths(node, axis)) is None:
@@ -45,7 +45,7 @@ def _part_lengths(node: Node, axis: int) -> list[int] | None:
 
 @node_pass("ConcatFromSequence", "SequenceAt", "SequenceLength")
 def read_through_sequence(node: Node, build: Builder) -> Value | None:
-    """What is read from a sequence that was just put together is taken from its members."""
+    """Reads the members of a SequenceConstruct directly, in place of the sequence."""
     made = node.inputs[0].produced_by("SequenceConstruct")
     if made is None:
         return None

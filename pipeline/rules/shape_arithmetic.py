@@ -1,4 +1,4 @@
-"""The small integer tensors with which a graph computes shapes."""
+"""These passes simplify the small integer tensors with which a graph computes shapes."""
 
 import itertools
 
@@ -18,9 +18,9 @@ _MAX_SOURCES = 4
 
 @node_pass(*_MOVES, *_COMPUTES)
 def simplify_shape_arithmetic(node: Node, build: Builder) -> Value | None:
-    """Sizes that are known become constants, and dynamic ones are computed once, by the shortest way.
+    """Shape folding: replaces known sizes with constants, and computes each dynamic size only once.
 
-    The shortest way is to read them from the shape of one tensor, if possible an input of the graph.
+    A dynamic size is read from the Shape of the earliest tensor that has it, if possible a graph input.
     """
     output = node.outputs[0]
     known = output.type
@@ -39,9 +39,9 @@ def simplify_shape_arithmetic(node: Node, build: Builder) -> Value | None:
             source is None
             and is_list
             and node.op.kind != "Concat"
-            and (pieces := _pieces(known.elements, node, build))
+            and (parts := _existing_parts(known.elements, node, build))
         ):
-            return build.op("Concat", *pieces, axis=0)
+            return build.op("Concat", *parts, axis=0)
     if node.op.kind == "Shape":
         _offer_as_source(node, build)
     build.this_round[node.graph, known] = output
@@ -59,18 +59,18 @@ def _existing(known: TensorType, node: Node, build: Builder) -> Value | None:
     return equal if equal is not None and equal.type is known and is_before(equal, node) else None
 
 
-def _pieces(wanted: Shape, node: Node, build: Builder) -> list[Operand] | None:
+def _existing_parts(wanted: Shape, node: Node, build: Builder) -> list[Operand] | None:
     """Constants and values that exist already, and that make up these sizes when joined."""
-    pieces: list[Operand] = []
+    parts: list[Operand] = []
     for is_fixed, group in itertools.groupby(wanted, lambda size: isinstance(size, int)):
         if is_fixed:
-            pieces.append([size for size in group if isinstance(size, int)])
+            parts.append([size for size in group if isinstance(size, int)])
             continue
         for size in group:
             if (value := _existing(tensor_type(INT64, [1], [size]), node, build)) is None:
                 return None
-            pieces.append(value)
-    return pieces
+            parts.append(value)
+    return parts
 
 
 def _offer_as_source(node: Node, build: Builder) -> None:
@@ -152,7 +152,7 @@ def _read_sizes(source: Value, wanted: Shape, shape: tuple[int, ...], build: Bui
 
 @node_pass("Concat", fusion=True)
 def gather_sizes_together(node: Node, build: Builder) -> Value | None:
-    """Neighbouring sizes in a computed shape that come from one tensor are read in one step."""
+    """Reads neighbouring sizes of a computed shape with one node, if they come from the same tensor."""
     if node.output.type.elem_type != INT64 or node.output.type.elements is None:
         return None
     if node.output.type.rank != 1:

@@ -1,4 +1,4 @@
-"""Taking parts of a tensor, and padding it."""
+"""These passes remove and merge Slice, Gather and Pad nodes."""
 
 import itertools
 from operator import attrgetter
@@ -43,14 +43,14 @@ def _slice(build: Builder, source: Value, cuts: dict[int, Cut]) -> Value | None:
 
 @node_pass("Slice")
 def remove_trivial_slices(node: Node, build: Builder) -> NodeResult:
-    """A Slice that keeps its whole input, in order, goes."""
+    """Removes a Slice that keeps its whole input in order."""
     cuts = _real_cuts(node)
     return Outcome.SHAPES_UNKNOWN if cuts is None else None if cuts else node.inputs[0]
 
 
 @node_pass("Slice")
 def make_slice_bounds_constant(node: Node, build: Builder) -> Value | None:
-    """A computed bound that lies a fixed way from the end of its axis becomes a constant."""
+    """Replaces a computed Slice bound with a constant, if its distance from the end of the axis is fixed."""
     shape = node.inputs[0].shape
     if all(value.constant is not None or value.name == "" for value in node.inputs[1:]):
         return None
@@ -71,7 +71,7 @@ def _from_the_end(index: Dim, size: Dim) -> Dim:
 
 @node_pass("Slice", fusion=True)
 def merge_slices(node: Node, build: Builder) -> Value | None:
-    """Two Slices in a row are one."""
+    """Merges consecutive Slices into one."""
     inner = node.inputs[0].only_from("Slice")
     if inner is None or (cuts := _merged_cuts(inner, node)) is None:
         return None
@@ -106,7 +106,7 @@ def _compose(first: Cut, second: Cut, size: Dim) -> Cut | None:
 
 @node_pass("Slice", fusion=True)
 def split_for_slices(node: Node, build: Builder) -> None:
-    """Slices that between them take each part of one axis once are a Split."""
+    """Replaces Slices that together cover one axis of a tensor with a Split."""
     source = node.inputs[0]
     if not 1 < source.uses <= MAX_SIBLINGS or (own := _stretch(node)) is None:
         return
@@ -155,7 +155,7 @@ def _stretch(node: Node) -> tuple[int, int, int] | None:
 
 @node_pass("Gather")
 def remove_trivial_gathers(node: Node, build: Builder) -> Value | None:
-    """A Gather that takes every index in order goes."""
+    """Removes a Gather that takes every index in order."""
     source, indices = node.inputs
     axis = axis_of(node, source.type.rank)
     if axis is None or not same_shape(source, node.output):
@@ -169,7 +169,7 @@ def remove_trivial_gathers(node: Node, build: Builder) -> Value | None:
 
 @node_pass("Pad")
 def remove_trivial_pads(node: Node, build: Builder) -> Value | None:
-    """A Pad that adds and crops nothing goes."""
+    """Removes a Pad whose widths are all 0."""
     source = node.inputs[0]
     widths = None if source.shape is None else pad_widths(node, len(source.shape))
     return source if widths is not None and not any(itertools.chain(*widths)) else None

@@ -1,4 +1,4 @@
-"""Transposes, alone and among views."""
+"""Layout optimization merges and cancels Transposes, alone and among views."""
 
 from burnish.pipeline.graph import kinds
 from burnish.pipeline.graph.arguments import permutation
@@ -7,7 +7,7 @@ from burnish.pipeline.passes.builder import Builder
 from burnish.pipeline.passes.definition import node_pass
 from burnish.pipeline.rules.layouts import Region
 from burnish.pipeline.rules.patterns import is_movable
-from burnish.pipeline.rules.rearrangements import inverse, shortest_plan
+from burnish.pipeline.rules.rearrangements import inverse, shortest_route
 from burnish.pipeline.rules.views import reshaped, transposed
 
 _MOVES = (*kinds.VIEWS, "Transpose")
@@ -16,7 +16,7 @@ _MAX_RUN = 8
 
 @node_pass("Transpose")
 def merge_transposes(node: Node, build: Builder) -> Value | None:
-    """Two Transposes in a row are one, and one that keeps the axes in their order goes."""
+    """Merges consecutive Transposes, and removes a Transpose that keeps the order of the axes."""
     source, perm = node.inputs[0], permutation(node)
     if perm is None:
         return None
@@ -27,7 +27,7 @@ def merge_transposes(node: Node, build: Builder) -> Value | None:
 
 @node_pass(*_MOVES, fusion=True)
 def shorten_rearrangements(node: Node, build: Builder) -> Value | None:
-    """A run of views and Transposes becomes the shortest one that moves the elements alike."""
+    """Replaces a chain of views and Transposes with the shortest chain that has the same effect."""
     run, freed = [node], 1
     while len(run) < _MAX_RUN and (inner := run[-1].inputs[0].produced_by(*_MOVES)) is not None:
         freed += freed == len(run) and inner.output.uses == 1
@@ -45,17 +45,21 @@ def _rebuild(run: list[Node], freed: int, build: Builder) -> Value | None:
     steps = [(node.inputs[0].shape, permutation(node)) for node in run if node.op.kind == "Transpose"]
     if not steps or 0 in source.shape or not is_movable(source):
         return None
-    plan = shortest_plan(source.shape, tuple(steps), result)
-    if plan is None or plan.node_count(source.shape, result) >= freed:
+    route = shortest_route(source.shape, tuple(steps), result)
+    if route is None or route.node_count(source.shape, result) >= freed:
         return None
-    if (value := reshaped(build, source, plan.shape)) is None:
+    if (value := reshaped(build, source, route.shape)) is None:
         return None
-    return reshaped(build, transposed(build, value, plan.perm), result)
+    return reshaped(build, transposed(build, value, route.perm), result)
 
 
 @node_pass("Transpose", fusion=True)
 def cancel_transposes(node: Node, build: Builder) -> None:
-    """Transposes move through elementwise operators, Concat, Split, Pad and reductions, to cancel."""
+    """Transpose propagation: moves Transposes through other operators so that they cancel.
+
+    They pass through elementwise operators, Concat, Split, Pad and reductions. That removes most
+    conversions between NHWC and NCHW from a TensorFlow export.
+    """
     if (perm := permutation(node)) is None:
         return
     for start, change in ((node.inputs[0], perm), (node.output, inverse(perm))):
