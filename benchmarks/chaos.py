@@ -44,11 +44,11 @@ TIME_LIMIT = 15
 BITS_PER_SECOND = 16e6
 FAULTS = ["engine", "worker", "redis", "busy", "store", "engine", "worker", "redis"]
 POISON = {
-    "segfault.onnx": "SIGSEGV",
-    "hold.onnx": "time limit",
+    "segfault.onnx": "SIGSEGV|SIGKILL",
+    "hold.onnx": "time limit|SIGKILL",
     "truncated.onnx": "truncated or corrupt",
 }
-"""How each poisonous job is named, and what its cause must say. See tests/queued/faults."""
+"""Each poisonous job (see tests/queued/faults) and its cause. A kill may hit its last attempt."""
 
 
 def make_sources(jobs: int) -> dict[str, bytes]:
@@ -233,7 +233,7 @@ def main() -> None:
     for name, cause in causes.items():
         print(f"{name}: {cause.splitlines()[0]}", file=sys.stderr)
     as_planned = causes.keys() == sources.keys() - set(good) and all(
-        POISON[name.partition("/")[2]] in cause for name, cause in causes.items()
+        re.search(POISON[name.partition("/")[2]], cause) for name, cause in causes.items()
     )
     conclude(
         {

@@ -32,7 +32,7 @@ def present(figures: Figures) -> Findings:
         "Failed, of {poisonous} poisonous jobs": "{failed}",
         "Jobs without exactly one outcome": "{lost_or_doubled}",
         "Wrong or partial results; stray objects": "{wrong_results}; {stray_objects}",
-        "A batch of 3, submitted after it": "{small_batch_seconds} s; {queued_after_small_batch} still queued",
+        "A later batch of 3": "{small_batch_seconds} s; {queued_after_small_batch} still queued",
         "A result of {large_result_mebibytes} MiB through that link": "{large_result_seconds} s",
         "From a host's freezing to its job's restart": "{seconds_from_freeze_to_restart} s",
         "From `cancel` to a running job's end": "{seconds_from_cancel_to_stop} s",

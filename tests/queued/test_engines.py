@@ -1,6 +1,8 @@
 """Jobs that crash their engine or pass a limit."""
 
+import re
 import shutil
+from pathlib import Path
 
 import psutil
 
@@ -37,6 +39,13 @@ def test_a_crashing_job_fails_after_three_attempts_and_hurts_no_other(fleet):
     assert not worker.events("job skipped")
     assert read_summary(fleet.out, batch.id)["totals"]["done"] == 4
     assert_tiny_result(fleet.out / "segfault.onnx")
+
+
+def test_a_full_disk_is_named(staffed):
+    batch = staffed.submit(write_models(staffed.models, "full.onnx"))
+    assert batch.wait(90).failed == 1
+    cause = read_summary(staffed.out, batch.id)["jobs"]["full.onnx"]["cause"]
+    assert Path(re.search(r": (/\S+): No space left on device", cause)[1]).is_dir()
 
 
 def test_a_job_past_its_time_limit_is_killed_and_named(fleet):

@@ -19,6 +19,7 @@ MIB = 2**20
 @pytest.fixture
 def prefix(s3, link, monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT_URL", link.url)
+    monkeypatch.setattr(remote, "_is_worth_waiting_for", {})
     return s3.new_prefix()
 
 

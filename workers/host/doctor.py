@@ -4,6 +4,7 @@ import re
 import sys
 from collections.abc import Iterator
 from importlib import metadata
+from pathlib import Path
 from typing import Literal
 
 from burnish.pipeline.errors import BurnishError
@@ -87,7 +88,7 @@ def examine_runtime(path: list[str]) -> Finding:
     listed = " and ".join(f"{name} {builds[name].version}" for name in sorted(builds))
     if len(builds) > 1:
         problem = f"{listed} overwrite each other's files"
-    elif any(found.locate_file("onnxruntime/__init__.py").exists() for found in builds.values()):
+    elif any(Path(str(found.locate_file("onnxruntime/__init__.py"))).exists() for found in builds.values()):
         return Finding(subject="runtime", level="ok", text=listed)
     else:
         problem = "onnxruntime's files are missing"

@@ -169,9 +169,7 @@ class Worker:
             self.fitness.note_success(claim.batch_id)
         elif reply.verdict in _MAY_BE_THE_HOSTS_FAULT and not self._alone:
             self._doubt_this_host(claim, reply, engine)
-            first_line, *rest = str(reply.cause).partition("\n")
-            cause = "".join([first_line, f" (on worker {self.name})", *rest])
-            reply = reply.model_copy(update={"cause": cause})
+            reply = reply.model_copy(update={"cause": f"on worker {self.name}: {reply.cause}"})
         step = self._record(claim, reply)
         cause_told = step.cause if isinstance(step, Outcome) else reply.cause
         about = {"job": claim.job_id, "result": job and job.name, "cause": cause_told}

@@ -49,7 +49,7 @@ class Address:
         return {**TIMEOUTS, **self.sentinel_login, "ssl": self.tls, **self.tls_parameters}
 
     def pool(self, **defaults: Any) -> redis.ConnectionPool:
-        parameters = TIMEOUTS | defaults | self.parameters
+        parameters: dict[str, Any] = TIMEOUTS | defaults | self.parameters
         if not self.sentinels:
             return redis.ConnectionPool(**parameters)
         sentinels = Sentinel(self.sentinels, sentinel_kwargs=self.sentinel_parameters)

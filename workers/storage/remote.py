@@ -35,7 +35,8 @@ _PARTS_AT_ONCE = 4
 _SENT_AT_ONCE_BYTES = 32 * 2**10
 _CHUNK_BYTES = 2**20
 
-_have_answered: set[str] = set()
+_is_worth_waiting_for: dict[str, bool] = {}
+"""By bucket: True once it has answered, and False from the end of our patience until it works again."""
 
 
 class _Upload(io.BufferedReader):
@@ -164,6 +165,7 @@ class RemotePlace(Place):
             except StoreOutageError:
                 if file.tell() == before:
                     raise
+                _is_worth_waiting_for[self.bucket] = True
 
     def _request(self, send: Callable[["ObjectStore"], Answer], purpose: Purpose = "answers") -> Answer:
         """Waits out a store's passing trouble. One that has never answered is more likely a wrong address."""
@@ -174,14 +176,17 @@ class RemotePlace(Place):
             except (exceptions.BaseError, FileNotFoundError, ValueError) as error:
                 problem = translate(error, self.bucket, str(self))
                 if status_of(error) or isinstance(problem, FileNotFoundError):
-                    _have_answered.add(self.bucket)
-                deadline = deadline or time.monotonic() + SECONDS_OF_PATIENCE
+                    _is_worth_waiting_for.setdefault(self.bucket, True)
                 # An upload has had its retries within obstore.
                 may_pass = isinstance(problem, StoreOutageError) and purpose == "answers"
-                if not (may_pass and self.bucket in _have_answered and time.monotonic() < deadline):
+                if not (may_pass and _is_worth_waiting_for.get(self.bucket)):
+                    raise problem from None
+                deadline = deadline or time.monotonic() + SECONDS_OF_PATIENCE
+                if time.monotonic() >= deadline:
+                    _is_worth_waiting_for[self.bucket] = False
                     raise problem from None
             else:
-                _have_answered.add(self.bucket)
+                _is_worth_waiting_for[self.bucket] = True
                 return answer
             time.sleep(random.uniform(pause / 2, pause))
             pause = min(2 * pause, _LONGEST_PAUSE)

@@ -5,12 +5,14 @@ What happens when a model is opened or stored follows from its name:
     segfault...   logs a line and dies of SIGSEGV, until it is released
     hog...        takes 600 MiB, then is held
     hold...       is held, with the GIL taken as native code would, until it is released
+    full...       finds the disk full when it is stored
     midway...     is held after its model is stored and before its report is
 
 A held engine leaves FAULTS/NAME.PID.held. Writing FAULTS/NAME.go releases all, FAULTS/NAME.PID.go one.
 """
 
 import ctypes
+import errno
 import os
 import signal
 import sys
@@ -44,6 +46,8 @@ def audit(event, arguments):
         on_open(Path(arguments[0]).name)
     elif event == "os.rename" and "_batches" not in str(arguments[1]):
         name = Path(arguments[1]).name
+        if name.startswith("full"):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))  # As from a write, which names no file.
         if name.startswith("midway") and name.endswith(".json"):
             hold(name.removesuffix(".json"))
 
