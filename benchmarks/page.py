@@ -30,6 +30,7 @@ PARTS = (
     "sort",
     "gpu",
     "queue",
+    "chaos",
 )
 
 

@@ -81,5 +81,8 @@ def _files(source: str, out: str, overwrite: bool) -> Iterator[tuple[Path, "Outp
     output = Output(target / path.name if is_folder else target, path, not is_folder, overwrite)
     try:
         yield path, output
+    except OSError as error:
+        error.filename = error.filename or str(output.path.parent)  # A failed write names no file.
+        raise
     finally:
         remove_abandoned_staging(output.path.parent)  # The work may have had to be killed.
