@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from onnx import TypeProto
+
 from burnish.pipeline.conversions import stages
 from burnish.pipeline.driver.job import Job
 from burnish.pipeline.driver.targets import prepare_for_target
 from burnish.pipeline.graph.model import Model
 from burnish.pipeline.graph.operator import OLDEST_OPSET
-from burnish.pipeline.io.read.loader import Loader
+from burnish.pipeline.io.read.loader import Loader, declared_type
 from burnish.pipeline.io.read.ordering import describe_sorting
 from burnish.pipeline.io.read.stored import StoredModel
 from burnish.pipeline.io.write.staging import Written, write_model
@@ -18,7 +20,6 @@ from burnish.pipeline.passes.definition import Pass
 from burnish.pipeline.passes.manager import PassManager, Run
 from burnish.pipeline.report import Sorting
 from burnish.pipeline.timing import Stopwatch, collector_paused
-from burnish.pipeline.verify.original import random_outputs
 
 
 @dataclass(frozen=True)
@@ -27,9 +28,6 @@ class Attempt:
     sorting: Sorting
     run: Run
     warnings: list[str]
-    elem_types: frozenset[int]
-    """The element types that the source or the result computes in."""
-    random_outputs: frozenset[str]
 
 
 @dataclass(frozen=True)
@@ -39,6 +37,8 @@ class Converter:
     stored: StoredModel
     job: Job
     stopwatch: Stopwatch
+    unequal_names: frozenset[str] = frozenset()
+    """Names that the inputs give to sizes which may differ."""
 
     @collector_paused()
     def attempt(self, folder: Path, passes: Sequence[Pass], max_steps: int | None = None) -> Attempt:
@@ -48,14 +48,10 @@ class Converter:
             model = loader.model
         try:
             with stage("optimize"):
-                random = random_outputs(model) if options.verify else frozenset()
                 run, warnings = self._rewrite(model, passes, max_steps)
-                elem_types = _elem_types(model) if options.verify else frozenset()
             with stage("write"):
                 written = write_model(model, self.stored, folder, self.job.layout())
-            return Attempt(
-                written, describe_sorting(loader.sort, written.levels), run, warnings, elem_types, random
-            )
+            return Attempt(written, describe_sorting(loader.sort, written.levels), run, warnings)
         finally:
             model.close()
 
@@ -64,6 +60,8 @@ class Converter:
         warnings: list[str] = []
         stages.prepare(model, options)
         prepare_for_target(model, options)
+        if self.unequal_names:
+            _forget_size_names(model, self.unequal_names)
         if model.header.training_info:
             passes = ()
             warnings.append(
@@ -83,6 +81,11 @@ class Converter:
         return run, warnings + stages.complete(model, options)
 
 
-def _elem_types(model: Model) -> frozenset[int]:
-    computed = {value.type.elem_type for node in model.nodes for value in node.outputs}
-    return frozenset(computed | {value.type.elem_type for value in model.graph.inputs})
+def _forget_size_names(model: Model, names: frozenset[str]) -> None:
+    """The passes then take each of these sizes for one of its own. The result declares them as before."""
+    for value, port in zip(model.graph.inputs, model.graph.header.input, strict=True):
+        declared = TypeProto.FromString(port.type.SerializeToString())
+        for dim in declared.tensor_type.shape.dim:
+            if dim.dim_param in names:
+                dim.ClearField("dim_param")
+                value.type = declared_type(declared)

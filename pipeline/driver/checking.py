@@ -12,50 +12,53 @@ from burnish.pipeline.io.read.stored import StoredModel
 from burnish.pipeline.options import Options
 from burnish.pipeline.passes.definition import Pass
 from burnish.pipeline.report import Verification
-from burnish.pipeline.verify.original import skeleton_of
-from burnish.pipeline.verify.verifier import Mismatch, Subject, Verifier
+from burnish.pipeline.verify.verdict import Mismatch
+from burnish.pipeline.verify.verifier import Verifier
 
 
 def convert_verified(
     original: StoredModel, converter: Converter, passes: list[Pass], folder: Path
 ) -> tuple[Attempt, Verification]:
-    attempt = converter.attempt(folder, passes)
+    attempt, job = converter.attempt(folder, passes), converter.job
+    reference = _reference(original, converter, folder)
     with converter.stopwatch.stage("verify"):
-        verifier = Verifier(
-            _subject(original, converter, attempt, folder),
-            converter.job.options,
-            next(iter(converter.job.inputs), None),
-        )
-    warnings = []
+        verifier = Verifier(reference, job.options, job.inputs)
+    warnings = list(verifier.passed_over)
     while isinstance(verdict := _check(verifier, converter, attempt), Mismatch):
         shutil.rmtree(attempt.written.staged.path.parent)
-        culprit, symptom = _find_culprit(verifier, converter, passes, attempt, verdict, folder)
-        warnings.append(f"the pass {culprit!r} was left out, because it changed the results: {symptom}")
-        passes = [each for each in passes if each.name != culprit]
+        if verdict.unequal and verdict.unequal not in converter.unequal_names:
+            # The fault is the declaration's, and every pass is right once it is no longer believed.
+            names = converter.unequal_names | {verdict.unequal}
+            converter = dataclasses.replace(converter, unequal_names=names)
+            warnings.append(
+                f"the model also runs when the sizes named {verdict.unequal!r} differ, "
+                "so they were not taken to be equal"
+            )
+        else:
+            culprit, symptom = _find_culprit(verifier, converter, passes, attempt, verdict, folder)
+            warnings.append(f"the pass {culprit!r} was left out, because it changed the results: {symptom}")
+            passes = [each for each in passes if each.name != culprit]
         attempt = converter.attempt(folder, passes)
     if verdict.status == "unverified":
-        if converter.job.options.require_verified:
+        if job.options.require_verified:
             raise VerificationError(f"the result had to be verified, and could not be: {verdict.reason}")
-        if verdict.runs:
-            warnings.append(f"the result may differ from the original: {verdict.reason}")
+        if verdict.differs:
+            warnings.append(f"the result differs from the original: {verdict.reason}")
     return dataclasses.replace(attempt, warnings=warnings + attempt.warnings), verdict
 
 
-def _subject(original: StoredModel, converter: Converter, attempt: Attempt, folder: Path) -> Subject:
-    if outputs := converter.job.options.outputs:
-        cutter = Converter(
-            original,
-            Job(original.path, Options(verify=False, outputs=outputs), device="cpu"),
-            converter.stopwatch,
-        )
-        original = StoredModel.open(cutter.attempt(folder, ()).written.staged.path)
-    return Subject(original.path, skeleton_of(original), attempt.random_outputs)
+def _reference(original: StoredModel, converter: Converter, folder: Path) -> Path:
+    """The original, cut to the outputs that were asked for."""
+    if not (outputs := converter.job.options.outputs):
+        return original.path
+    job = Job(original.path, Options(verify=False, outputs=outputs), device="cpu")
+    return Converter(original, job, converter.stopwatch).attempt(folder, ()).written.staged.path
 
 
 def _check(verifier: Verifier, converter: Converter, attempt: Attempt) -> Verification | Mismatch:
     with converter.stopwatch.stage("verify"):
         try:
-            return verifier.check(attempt.written.staged.path, attempt.elem_types)
+            return verifier.check(attempt.written.staged.path)
         except Mismatch as mismatch:
             return mismatch
 

@@ -2,24 +2,24 @@
 
 from pathlib import Path
 
-from onnx import TensorProto
-
 from burnish.pipeline.driver.job import Job
-from burnish.pipeline.io.read.loader import Loader
-from burnish.pipeline.io.read.stored import StoredModel
 from burnish.pipeline.report import Verification
-from burnish.pipeline.verify.original import random_outputs, skeleton_of
-from burnish.pipeline.verify.verifier import Subject, Verifier
+from burnish.pipeline.verify.verdict import Mismatch
+from burnish.pipeline.verify.verifier import Verifier
 
 
 class Float16Judge:
     """Runs the parent once, for any number of candidates."""
 
     def __init__(self, parent: Path, job: Job) -> None:
-        stored = StoredModel.open(parent)
-        subject = Subject(parent, skeleton_of(stored), random_outputs(Loader(stored, "cpu", ()).model))
-        self._verifier = Verifier(subject, job.options, next(iter(job.inputs), None))
+        self._verifier = Verifier(parent, job.options, job.inputs, float16=True)
 
     def check(self, candidate: Path) -> Verification:
-        """Raises Mismatch if the candidate is further from the parent than float16 explains."""
-        return self._verifier.check(candidate, frozenset({TensorProto.FLOAT16}), lossy=True)
+        """Raises Mismatch if the candidate is further from the parent than float16 explains.
+
+        A model that magnifies rounding errors has no excuse here, since the conversion is what causes them.
+        """
+        verification = self._verifier.check(candidate)
+        if verification.differs:
+            raise Mismatch(verification.reason)
+        return verification

@@ -4,6 +4,9 @@ from typing import Literal
 
 from burnish.pipeline.report.record import Record
 
+COMPARISON_OPTIONS = ("verify_inputs", "rtol", "atol", "input_shapes", "dims", "freeze_initializers", "fp16")
+"""The conversion options that `compare` takes too."""
+
 
 class _Evidence(Record):
     reason: str | None = None

@@ -1,82 +1,126 @@
 """Runs the original, and keeps all that is needed to judge results without it."""
 
-import itertools
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
 from burnish.pipeline.errors import BadInputError
 from burnish.pipeline.options import Options
-from burnish.pipeline.verify.inputs.ports import Port
-from burnish.pipeline.verify.noise import run_nudged
-from burnish.pipeline.verify.runtime import RuntimeFailureError, Session, Values
+from burnish.pipeline.verify.compare import Comparer, Difference
+from burnish.pipeline.verify.failures import OutOfMemoryError, RuntimeFailureError
+from burnish.pipeline.verify.inputs.values import Recipe, Style
+from burnish.pipeline.verify.noise import Probe
+from burnish.pipeline.verify.original import Original
+from burnish.pipeline.verify.runtime import Edit, Values
 from burnish.pipeline.verify.search import Search
-from burnish.pipeline.verify.trial import Trial, arrays
+from burnish.pipeline.verify.seeding import plant_seeds
+from burnish.pipeline.verify.trial import Content, Trial
 
-_TRIALS = 2
-_REDRAWS = 2
+Supplied = tuple[str, Callable[[], Values]]
+"""The name of a user's file, and a function that reads it."""
 
-
-@dataclass(frozen=True)
-class Supplied:
-    """A user's inputs."""
-
-    name: str
-    feed: Values
+_THRESHOLDS = frozenset({"Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Relu", "ThresholdedRelu"})
 
 
-@dataclass
 class Baseline:
-    trials: list[Trial] = field(default_factory=list)
-    obstacle: str | None = None
-    """Why there are no trials."""
-    random_sizes: set[str] = field(default_factory=set)
-    """The outputs whose sizes change from one random draw to the next."""
+    """Raises RuntimeFailureError if onnxruntime does not load the original.
 
+    Every run of a random model uses up draws. So trials come in series, and whoever compares with a series
+    runs all of it, in order, in a new session.
+    """
 
-def run_original(
-    path: Path, ports: list[Port], options: Options, supplied: Supplied | None, *, seeded: bool
-) -> Baseline:
-    try:
-        with Session(path, seeded=seeded) as session:
-            baseline = _find_trials(Search(session, ports, options, seeded=seeded), options, supplied)
-            if not seeded or not baseline.trials:
-                return baseline
-            dropped = True
-            baseline.random_sizes = _random_sizes(session, baseline.trials)
-        # Every run uses up draws, and only a new session starts from the seed again.
-        if dropped:
-            with Session(path, seeded=True) as session:
-                for trial in baseline.trials:
-                    trial.outputs = session.run(trial.feed)
-        with Session(path, seeded=True) as session:
-            for trial in baseline.trials:
-                trial.nudged = run_nudged(session, trial.feed, half=options.fp16)
-        return baseline
-    except RuntimeFailureError as error:
-        return Baseline(obstacle=f"the original cannot be run: {error}")
+    def __init__(
+        self,
+        original: Original,
+        options: Options,
+        supplied: Sequence[Supplied],
+        *,
+        plausible: bool,
+        by_key: bool,
+    ) -> None:
+        self._original = original
+        self._options = options
+        self._by_key = by_key
+        self._movements: dict[tuple[Trial, Probe], dict[str, Difference]] = {}
+        self._redrawn: dict[tuple[tuple[Trial, ...], Style], list[Trial]] = {}
+        with original.session(*self.seeding()) as session:
+            search = Search(session, original, options)
+            self.trials = []
+            for name, read in supplied:
+                feed = read()
+                try:
+                    self.trials.append(Trial((name, read), feed, session.run(feed)))
+                except RuntimeFailureError as error:
+                    cause = "cannot be verified" if isinstance(error, OutOfMemoryError) else "does not run"
+                    raise BadInputError(f"the original {cause} on {name}: {error}") from None
+                del feed
+            self.trials += search.trials(plausible=plausible)
+            self.longest_run = session.longest
+        self.trials = self._from_first_draws(self.trials)
+        self.obstacle = self._what_is_not_shown() if self.trials else search.obstacle
+        """Why agreement on these trials would prove nothing."""
 
+    def seeding(self, draw: int = 0) -> list[Edit]:
+        return [partial(plant_seeds, by_key=self._by_key, draw=draw)] if self._original.random_keys else []
 
-def _find_trials(search: Search, options: Options, supplied: Supplied | None) -> Baseline:
-    trials = []
-    if supplied:
-        try:
-            trial = search.run(supplied.name, supplied.feed)
-            trials = [] if trial.is_blank() else [trial]
-        except RuntimeFailureError as error:
-            if options.verify_inputs:
-                raise BadInputError(f"the original does not run on {supplied.name}: {error}") from None
-    trials += itertools.islice(search.trials(), _TRIALS - len(trials))
-    if trials:
-        return Baseline(trials)
-    return Baseline(
-        obstacle=f"no usable inputs were found (give some with --verify-inputs): {search.obstacle}"
-    )
+    def series(self, recipes: Iterable[Recipe]) -> list[Trial]:
+        """Further trials, for those recipes on which the original runs."""
+        with self._original.session(*self.seeding()) as session:
+            trials = list(filter(None, map(Search(session, self._original, self._options).attempt, recipes)))
+        return self._from_first_draws(trials)
 
+    def redrawn(self, trials: tuple[Trial, ...], style: Style) -> list[Trial]:
+        """Generated trials again, with the same sizes and other values."""
+        if (trials, style) not in self._redrawn:
+            recipes = [trial.recipe.calmer(style) for trial in trials if trial.recipe]
+            self._redrawn[trials, style] = self.series(recipes)
+        return self._redrawn[trials, style]
 
-def _random_sizes(session: Session, trials: list[Trial]) -> set[str]:
-    return {
-        name
-        for trial in trials * _REDRAWS
-        for name, value in session.run(trial.feed).items()
-        if [array.shape for array in arrays(value)] != [array.shape for array in arrays(trial.outputs[name])]
-    }
+    def movements(
+        self,
+        series: list[Trial],
+        wanted: list[Trial],
+        probe: Probe,
+        comparer: Callable[[Trial, str], Comparer],
+    ) -> dict[Trial, dict[str, Difference]]:
+        """How far a probe moves each output, on the wanted trials of a series."""
+        missing = [trial for trial in wanted if (trial, probe) not in self._movements]
+        if missing:
+            self._movements.update({(trial, probe): {} for trial in missing})
+            if self._original.random_keys:
+                missing = series[: max(map(series.index, missing)) + 1]
+            # Seeds come first, since their keys may be names that rounding changes.
+            with self._original.session(*self.seeding(probe.draw), *probe.edits()) as session:
+                for trial in missing:
+                    try:
+                        outputs = session.run(probe.feed(trial.feed()))
+                    except RuntimeFailureError:
+                        continue
+                    self._movements[trial, probe] = {
+                        name: comparer(trial, name).difference(trial.output(name), outputs.pop(name))
+                        for name in trial.contents
+                    }
+        return {trial: self._movements[trial, probe] for trial in wanted}
+
+    def _from_first_draws(self, trials: list[Trial]) -> list[Trial]:
+        """The attempts that failed, or were dropped, have used up draws too."""
+        if not self._original.random_keys or not trials:
+            return trials
+        with self._original.session(*self.seeding()) as session:
+            return [Trial(trial.source, feed := trial.feed(), session.run(feed)) for trial in trials]
+
+    def _what_is_not_shown(self) -> str | None:
+        original, trials = self._original, self.trials
+        best = {name: max(trial.contents[name] for trial in trials) for name in trials[0].contents}
+        if all(content <= Content.NAN for content in best.values()):
+            return "the original gives nothing but NaN or empty outputs"
+        for name, content in best.items():
+            if content == Content.NAN:
+                return f"the original gives nothing but NaN for output {name!r}"
+            if content == Content.EMPTY and original.selects:
+                return f"the original's output {name!r} is always empty"
+        # A detector may pad its empty answer with zeros, and its labels with anything.
+        telling = trials[0].floats if original.selects or original.operators & _THRESHOLDS else set()
+        telling = telling or (set(best) if original.selects else set())
+        if original.ports and telling and all(best[name] <= Content.ZEROS for name in telling):
+            return "the original gives nothing but zeros"
+        return None

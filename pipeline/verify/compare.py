@@ -1,105 +1,150 @@
-"""Compares one output of the result with the original's."""
+"""Measures how one value differs from the original's, a piece at a time."""
 
 import math
-from dataclasses import dataclass
-from enum import Enum, auto
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from enum import IntEnum
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from burnish.pipeline.verify.noise import allowance, is_as_large, movement
-from burnish.pipeline.verify.tolerance import Tolerance
-from burnish.pipeline.verify.trial import is_float
+from burnish.pipeline.verify.tolerance import Scale, Tolerance, widened
+from burnish.pipeline.verify.trial import is_float, pieces
 
 
-class Kind(Enum):
-    TYPE = auto()
-    """Also rank, which no random draw changes."""
-    SIZE = auto()
-    VALUE = auto()
-    TIE = auto()
-    """So few integers differ that rounding may have tipped a near tie."""
-    CHAOS = auto()
-    """The original misses the tolerance by about as much when the last bits of its inputs change."""
+class Kind(IntEnum):
+    """From agreement to the gravest difference."""
+
+    NONE = 0
+    VALUE = 1
+    EXACT = 2
+    """Of integers, bools or strings."""
+    NOT_FINITE = 3
+    SIZE = 4
+    TYPE = 5
+    """Also of rank."""
 
 
 @dataclass(frozen=True)
 class Difference:
-    kind: Kind
-    text: str
-    """Ends a sentence that begins with the output's name."""
+    kind: Kind = Kind.NONE
+    text: str = ""
+    """Ends a sentence that begins with the value's name."""
+    largest: float = 0
+    """Between finite floats."""
+    norm: float = 0
+    """The L2 norm of the differences between finite floats."""
+    count: int = 0
+    """Elements that are not equal integers, not finite in one model only, or missing in one."""
+    size: int = 0
+    scale: float = 0
+    """The largest magnitude in the original's value."""
+    rtol: float = 0
+    atol: float = 0
+    filled: int = 0
+    """Elements that are NaN in the original only, where that was allowed."""
 
 
-class Comparison:
-    """Finds differences, and remembers the largest that it let pass."""
+@dataclass(frozen=True)
+class Comparer:
+    tolerance_for: Callable[[np.dtype[Any]], Tolerance]
+    least_atol: float = 0
+    may_fill_nan: bool = False
+    """Whether any value may stand where the original has NaN."""
+    may_be_half: bool = False
+    """Whether float16 may stand where the original has a wider float."""
 
-    def __init__(self, tolerance: Tolerance) -> None:
-        self._tolerance = tolerance
-        self.largest = 0.0
-        self.atol = tolerance.atol or 0.0
-        """The widest absolute tolerance that any output was given."""
-
-    def difference(self, wanted: Any, got: Any, nudged: Any = None) -> Difference | None:
-        if _type_name(wanted) != _type_name(got):
-            return Difference(Kind.TYPE, f"is {_type_name(got)}, not {_type_name(wanted)}")
+    def difference(self, wanted: Any, got: Any) -> Difference:
+        types = _type_name(wanted), _type_name(got)
+        if types[0] != types[1] and not (self.may_be_half and types[1] == "float16" and "float" in types[0]):
+            return Difference(Kind.TYPE, f"is {types[1]}, not {types[0]}")
         if wanted is None:
-            return None
+            return Difference()
         if isinstance(wanted, dict):
             if wanted.keys() != got.keys():
-                return Difference(Kind.SIZE, "has other keys")
+                return Difference(Kind.TYPE, "has other keys")
             return self.difference(np.array([*wanted.values()]), np.array([got[key] for key in wanted]))
         if isinstance(wanted, list):
             if len(wanted) != len(got):
-                return Difference(Kind.SIZE, f"has {len(got)} items, not {len(wanted)}")
-            found = filter(None, map(self.difference, wanted, got))
-            return min(found, key=lambda difference: difference.kind.value, default=None)
-        return self._of_arrays(wanted, got, nudged)
-
-    def _of_arrays(self, wanted: NDArray[Any], got: NDArray[Any], nudged: Any) -> Difference | None:
+                text = f"has {len(got)} items, not {len(wanted)}"
+                return Difference(Kind.SIZE, text, count=abs(len(got) - len(wanted)), size=len(wanted))
+            return _together(list(map(self.difference, wanted, got)))
         if wanted.shape != got.shape:
             kind = Kind.SIZE if wanted.ndim == got.ndim else Kind.TYPE
-            return Difference(kind, f"has shape {list(got.shape)}, not {list(wanted.shape)}")
-        return self._of_floats(wanted, got, nudged) if is_float(wanted) else self._of_exact(wanted, got)
-
-    def _of_exact(self, wanted: NDArray[Any], got: NDArray[Any]) -> Difference | None:
-        wrong = np.flatnonzero(wanted != got)
-        if not wrong.size:
-            return None
-        kind = Kind.TIE if wrong.size <= math.floor(self._tolerance.tipped * wanted.size) else Kind.VALUE
-        first = int(wrong[0])
-        values = f"{got.item(first)!r:.40}, not {wanted.item(first)!r:.40}"
-        return Difference(kind, _describe(wanted, wrong.size, first, values))
+            text = f"has shape {list(got.shape)}, not {list(wanted.shape)}"
+            return Difference(kind, text, count=max(abs(got.size - wanted.size), 1), size=wanted.size)
+        return self._of_floats(wanted, got) if is_float(wanted) else _of_exact(wanted, got)
 
     @np.errstate(all="ignore")
-    def _of_floats(self, wanted: NDArray[Any], got: NDArray[Any], nudged: Any) -> Difference | None:
-        wide = np.float64 if wanted.itemsize == 8 else np.float32
-        before, after = wanted.ravel().astype(wide, copy=False), got.ravel().astype(wide, copy=False)
-        atol = self._tolerance.absolute(before)
-        self.atol = max(self.atol, atol)
-        unequal = np.flatnonzero((before != after) & ~(np.isnan(before) & np.isnan(after)))
-        if not unequal.size:
-            return None
-        expected = before[unequal].astype(np.float64)
-        distances = np.abs(after[unequal].astype(np.float64) - expected)
-        allowed = atol + self._tolerance.rtol * np.abs(expected)
-        wrong = ~np.isfinite(distances) | (distances > allowed)
-        kind = Kind.VALUE
-        if wrong.any() and isinstance(nudged, np.ndarray) and nudged.shape == wanted.shape:
-            moved = movement(before, nudged.ravel())
-            if (moved > atol + self._tolerance.rtol * np.abs(before)).any() and is_as_large(moved, distances):
-                kind = Kind.CHAOS
-            allowed += allowance(moved)[unequal]
-            wrong = ~np.isfinite(distances) | (distances > allowed)
-        if not wrong.any():
-            self.largest = max(self.largest, float(distances.max()))
-            return None
-        worst = int(np.argmax(np.where(wrong, distances, -1)))
-        at = int(unequal[worst])
-        values = f"{after[at]:.7g}, not {before[at]:.7g}"
-        if np.isfinite(distances[worst]):
-            values += f" (off by {distances[worst]:.3g}, where {allowed[worst]:.3g} is allowed)"
-        return Difference(kind, _describe(wanted, int(wrong.sum()), at, values))
+    def _of_floats(self, wanted: NDArray[Any], got: NDArray[Any]) -> Difference:
+        tolerance, scale = self.tolerance_for(wanted.dtype), Scale.of(wanted)
+        rtol, atol = tolerance.rtol, max(tolerance.absolute(scale), self.least_atol)
+        largest = squares = 0.0
+        start = wrong = spoilt = filled = 0
+        worst = (0.0, 0)
+        for before, after in zip(map(widened, pieces(wanted)), map(widened, pieces(got)), strict=True):
+            distances = np.abs(after - before)
+            if not np.isfinite(top := distances.max()):
+                same = (before == after) | (np.isnan(before) & np.isnan(after))
+                if self.may_fill_nan:
+                    filled += np.count_nonzero(np.isnan(before) & ~same)
+                    same |= np.isnan(before)
+                distances[same] = 0
+                bad = ~np.isfinite(distances)
+                if bad.any():
+                    spoilt += np.count_nonzero(bad)
+                    worst = max(worst, (math.inf, -start - int(bad.argmax())))
+                distances[bad] = 0
+                top = distances.max()
+            if top:
+                largest = max(largest, float(top))
+                squares += float(np.square(distances / top).sum()) * float(top) * float(top)
+            if top > atol and (beyond := distances > atol + rtol * np.abs(before)).any():
+                wrong += np.count_nonzero(beyond)
+                at = int(np.argmax(distances * beyond))
+                worst = max(worst, (float(distances[at]), -start - at))
+            start += before.size
+        found = Difference(
+            Kind.NONE, "", largest, math.sqrt(squares), spoilt, wanted.size, scale.largest, rtol, atol, filled
+        )
+        if not wrong + spoilt:
+            return found
+        at = -worst[1]
+        expected = float(wanted.item(at))
+        values = f"{float(got.item(at)):.7g}, not {expected:.7g}"
+        if not spoilt:
+            values += f" (off by {worst[0]:.3g}, where {atol + rtol * abs(expected):.3g} is allowed)"
+        text = _describe(wanted, wrong + spoilt, at, values)
+        return replace(found, kind=Kind.NOT_FINITE if spoilt else Kind.VALUE, text=text)
+
+
+def _of_exact(wanted: NDArray[Any], got: NDArray[Any]) -> Difference:
+    count = start = first = 0
+    for before, after in zip(pieces(wanted), pieces(got), strict=True):
+        unequal = before != after
+        if not count:
+            first = start + int(unequal.argmax())
+        count += np.count_nonzero(unequal)
+        start += before.size
+    if not count:
+        return Difference(size=wanted.size)
+    values = f"{got.item(first)!r:.40}, not {wanted.item(first)!r:.40}"
+    return Difference(Kind.EXACT, _describe(wanted, count, first, values), count=count, size=wanted.size)
+
+
+def _together(parts: list[Difference]) -> Difference:
+    if not parts:
+        return Difference()
+    return replace(
+        max(parts, key=lambda part: (part.kind, part.largest)),
+        largest=max(part.largest for part in parts),
+        norm=math.hypot(*(part.norm for part in parts)),
+        count=sum(part.count for part in parts),
+        size=sum(part.size for part in parts),
+        scale=max(part.scale for part in parts),
+        filled=sum(part.filled for part in parts),
+    )
 
 
 def _type_name(value: Any) -> str:

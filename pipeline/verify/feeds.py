@@ -1,14 +1,13 @@
 """Inputs for one model, for whatever needs to run it: calibration, fidelity and latency."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from burnish.pipeline.errors import ConversionError
-from burnish.pipeline.io.read.stored import StoredModel
 from burnish.pipeline.options import Options
-from burnish.pipeline.verify.inputs.ports import read_ports
-from burnish.pipeline.verify.inputs.supplied import read_supplied
-from burnish.pipeline.verify.original import skeleton_of
-from burnish.pipeline.verify.runtime import RuntimeFailureError, Session, Values
+from burnish.pipeline.verify.failures import RuntimeFailureError
+from burnish.pipeline.verify.original import Original
+from burnish.pipeline.verify.runtime import Values
 from burnish.pipeline.verify.search import Search
 
 
@@ -20,22 +19,22 @@ class Feeds:
     """Reads and generates inputs that fit a model's interface and the sizes that `options` pin."""
 
     def __init__(self, model: Path, options: Options) -> None:
-        self._model = model
+        self._model = Original(model)
         self._options = options
-        self.ports = read_ports(skeleton_of(StoredModel.open(model)))
+        self.ports = self._model.ports
 
     def read(self, path: Path) -> Values:
         """A user's .npz, in the model's types. Raises a BadInputError that names the file and the input."""
-        return read_supplied(path, self.ports, self._options)
+        return self._model.read_inputs(path, self._options)
 
     def generate(self, count: int, seed: int = 0) -> list[Values]:
-        """Different feeds of realistic sizes, the same for the same seed. Loads the model to try the first."""
+        """Different feeds of realistic sizes, the same for the same seed. Loads the model to find sizes."""
         try:
-            with Session(self._model, seeded=False) as session:
-                search = Search(session, self.ports, self._options, seeded=True)
-                feeds = search.realistic(count, seed)
+            with self._model.session() as session:
+                search = Search(session, self._model, self._options)
+                recipe = search.realistic()
         except RuntimeFailureError as error:
             raise NoInputsError(f"onnxruntime cannot run the model: {error}") from None
-        if not feeds and count:
+        if recipe is None:
             raise NoInputsError(f"no inputs were found on which the model runs: {search.obstacle}")
-        return feeds
+        return [replace(recipe, seed=(seed, draw)).generate() for draw in range(count)]

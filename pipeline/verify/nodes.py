@@ -11,6 +11,15 @@ def all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
         yield from _nested_nodes(function.node)
 
 
+def all_weights(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    """The initializers of every graph."""
+    yield from model.graph.initializer
+    for node in all_nodes(model):
+        for attribute in node.attribute:
+            if attribute.type == onnx.AttributeProto.GRAPH:
+                yield from attribute.g.initializer
+
+
 def _nested_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
     for node in nodes:
         yield node

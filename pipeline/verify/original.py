@@ -1,77 +1,74 @@
-"""Describing the original model to the verifier, without its weights."""
+"""What verification needs to know of the original before it runs. Nothing here comes from a result."""
 
-from operator import attrgetter
+import math
+from pathlib import Path
 
-import numpy as np
-from onnx import GraphProto, ModelProto, TensorProto
+import onnx
+from onnx import TensorProto
 
-from burnish.pipeline.graph.kinds import RANDOM
-from burnish.pipeline.graph.model import Model
-from burnish.pipeline.graph.nodes import Graph, Node, Value
-from burnish.pipeline.io.read.stored import StoredModel
-from burnish.pipeline.io.wire import tags
-from burnish.pipeline.io.wire.chunks import Chunk, nested, stream
-from burnish.pipeline.io.wire.fields import Span, parse, split_off
-from burnish.pipeline.io.write.reorder import Reorderer
+from burnish.pipeline.options import Options
+from burnish.pipeline.verify.inputs.ports import declared_port, read_ports
+from burnish.pipeline.verify.inputs.supplied import read_supplied
+from burnish.pipeline.verify.model_file import ModelFile
+from burnish.pipeline.verify.nodes import all_nodes, all_weights
+from burnish.pipeline.verify.runtime import Edit, Session, Values
+from burnish.pipeline.verify.seeding import random_keys
 
-_MOST_NODES = 50_000
-_SMALL_TENSOR_BYTES = 1024
+LOOP_SECONDS = 60.0
+"""The CPU seconds of one run of a model that has a Loop, which may never end."""
+_SMALL_BYTES = 8 * 2**20
+_SMALL_NODES = 5000
 
 
-def skeleton_of(stored: StoredModel) -> ModelProto:
-    """The model, sorted and without large payloads; of a very large graph, only the interface."""
+class Original:
+    def __init__(self, path: Path) -> None:
+        self.file = ModelFile(path)
+        model = self.file.proto()
+        graph = model.graph
+        self.ports = read_ports(model)
+        required = {port.name for port in self.ports}
+        # Before IR version 4, every initializer had to be listed as an input.
+        listed = graph.input if model.ir_version >= 4 else ()
+        self.overridable = [declared_port(value) for value in listed if value.name not in required]
+        self.outputs = [declared_port(value) for value in graph.output]
+        self.random_keys = random_keys(model)
+        weights = list(all_weights(model))
+        self.table_sizes = frozenset(size for weight in weights for size in weight.dims)
+        """The sizes of its weights, one of which may limit the length of a sequence."""
+        self.operators: set[str] = set()
+        self.element_types = {weight.data_type for weight in weights}
+        """Those of its inputs, weights and Casts."""
+        self.element_types.update(value.type.tensor_type.elem_type for value in graph.input)
+        nodes = 0
+        for node in all_nodes(model):
+            nodes += 1
+            self.operators.add(node.op_type)
+            if node.op_type in ("Cast", "Constant"):
+                self.element_types.update(map(_element_type, node.attribute))
+        self.selects = not self.operators.isdisjoint(("Compress", "NonMaxSuppression", "NonZero"))
+        """Whether the values of its inputs may decide how many results there are, as in a detector."""
+        self.is_small = self.file.total_bytes <= _SMALL_BYTES and nodes <= _SMALL_NODES
+        """Whether its runs are likely to be so quick that a few more cost nothing."""
 
-    def hollow(span: Span) -> list[Chunk] | None:
-        if span[1] - span[0] <= _SMALL_TENSOR_BYTES:
-            return None
-        tensor = parse(
-            TensorProto, split_off(stored.data, span, tags.TENSOR_RAW_DATA, tags.TENSOR_FLOAT_DATA)[0]
+    def session(self, *edits: Edit) -> Session:
+        session = Session(self.file, edits)
+        if "Loop" in self.operators:
+            session.limit = min(session.limit, LOOP_SECONDS)
+        return session
+
+    def read_inputs(self, path: Path, options: Options) -> Values:
+        # A frozen result no longer lets callers override an initializer.
+        return read_supplied(
+            path, self.ports, () if options.freeze_initializers else self.overridable, options
         )
-        head = TensorProto(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type)
-        head.data_location = TensorProto.EXTERNAL
-        return [head.SerializeToString()]
 
-    graph, pieces = stored.graph, [stored.header.SerializeToString()]
-    if graph.node_count > _MOST_NODES:
-        interface = parse(GraphProto, graph.header(tags.GRAPH_INITIALIZER, tags.GRAPH_VALUE_INFO))
-        for value_id in np.intersect1d(graph.input_ids, graph.initializer_ids).tolist():
-            interface.initializer.add(name=graph.name(value_id), data_location=TensorProto.EXTERNAL)
-        skeleton = parse(ModelProto, pieces[0])
-        skeleton.graph.CopyFrom(interface)
-        return skeleton
-    reorderer = Reorderer("keep", "cpu", hollow)
-    bodies = [(tags.MODEL_GRAPH, graph), *((tags.MODEL_FUNCTION, each.body) for each in stored.functions)]
-    encoded = [piece for tag, body in bodies for piece in nested(tag, reorderer.encode(body))]
-    return parse(ModelProto, b"".join(stream([*pieces, *encoded])))
+    def output_elements(self) -> int:
+        """At least how many elements a run gives, by the sizes that the outputs declare."""
+        fixed = ([dim for dim in port.dims or () if isinstance(dim, int)] for port in self.outputs)
+        return sum(map(math.prod, fixed))
 
 
-def random_outputs(model: Model) -> frozenset[str]:
-    """The outputs that depend on a random operator or a training Dropout."""
-    random: set[Value] = set()
-    if any(_draws(node, model) for node in model.nodes if not node.op.is_pure):
-        _spread(model.graph, model, random)
-    graph = model.graph
-    return frozenset(
-        name for name, value in zip(graph.output_names, graph.outputs, strict=False) if value in random
-    )
-
-
-def _spread(graph: Graph, model: Model, random: set[Value]) -> bool:
-    """Mark what depends on chance, and say whether anything in this graph does."""
-    found = not random.isdisjoint(graph.outputs)
-    for node in sorted(graph.nodes(), key=attrgetter("position")):
-        within = [_spread(subgraph, model, random) for subgraph in node.subgraphs]
-        if any(within) or _draws(node, model) or not random.isdisjoint(node.inputs):
-            random.update(node.outputs)
-            found = True
-    return found
-
-
-def _draws(node: Node, model: Model) -> bool:
-    if node.kind == "Dropout":
-        training = node.optional(2)
-        return training is not None and (training.array is None or bool(training.array.any()))
-    if function := model.functions.get(node.op.function_key):
-        inner = model.functions.expand(model.functions.direct_counts(function.body))
-        return any(op_type in RANDOM or op_type == "Dropout" for _, op_type, _ in inner)
-    return node.kind in RANDOM
+def _element_type(attribute: onnx.AttributeProto) -> int:
+    if attribute.name in ("value_float", "value_floats"):
+        return TensorProto.FLOAT
+    return attribute.i if attribute.name == "to" else attribute.t.data_type

@@ -26,6 +26,7 @@ Edit = Callable[[onnx.ModelProto], None]
 RUN_SECONDS = 1200.0
 _POLL_SECONDS = 0.1
 _STOP_SECONDS = 2.0
+_MASKING = -1e30
 _FATAL_ONLY = 4
 _FOREIGN_TO_NUMPY = re.compile(r"tensor\((bfloat16|float[468]e\w+|u?int[24])\)")
 
@@ -57,7 +58,7 @@ class Session:
         self.longest = 0.0
         """The CPU seconds of the longest run so far."""
         inputs = (*self._session.get_inputs(), *self._session.get_overridable_initializers())
-        self.input_types: dict[str, str] = {port.name: port.type for port in inputs}
+        self._inputs = {port.name: port.type for port in inputs}
         self._outputs = {port.name: port.type for port in self._session.get_outputs()}
 
     def __enter__(self) -> Self:
@@ -69,7 +70,7 @@ class Session:
     def run(self, feed: Values, outputs: Sequence[str] | None = None) -> Values:
         """These outputs, or all, for those values of `feed` that this model has an input for."""
         names = list(self._outputs if outputs is None else outputs)
-        taken = {name: feed[name] for name in self.input_types if feed.get(name) is not None}
+        taken = {name: feed[name] for name in self._inputs if feed.get(name) is not None}
         control = ort.RunOptions()
         control.log_severity_level = _FATAL_ONLY
         answers: list[Values | RuntimeFailureError] = []
@@ -84,6 +85,16 @@ class Session:
         if not isinstance(answer := answers.pop(), RuntimeFailureError):
             return answer
         raise TooSlowError(f"a run took more than {self.limit:.3g} s") if control.terminate else answer
+
+    @np.errstate(all="ignore")
+    def narrowed(self, feed: Values) -> Values:
+        """The feed with float16 where this model takes it. The lowest float, which masks, stays finite."""
+        halves = [name for name, type_name in self._inputs.items() if type_name == "tensor(float16)"]
+        return feed | {
+            name: np.where(feed[name] < _MASKING, np.finfo(np.float16).min, feed[name]).astype(np.float16)
+            for name in halves
+            if feed.get(name) is not None and feed[name].dtype != np.float16
+        }
 
     def _watch(self, worker: threading.Thread, control: ort.RunOptions) -> None:
         """Python handles Ctrl-C only between its own instructions, so the run needs another thread."""

@@ -2,109 +2,198 @@
 
 import itertools
 import math
+import re
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 
 from burnish.pipeline.options import Options
-from burnish.pipeline.verify.inputs.ports import Port
-from burnish.pipeline.verify.inputs.sizes import Layout, Sizes
-from burnish.pipeline.verify.inputs.values import CannotGenerateError, Style, generate
-from burnish.pipeline.verify.noise import error_gain, run_nudged
-from burnish.pipeline.verify.runtime import RuntimeFailureError, Session, Values
-from burnish.pipeline.verify.trial import Trial
+from burnish.pipeline.verify.failures import RuntimeFailureError, TooSlowError
+from burnish.pipeline.verify.inputs import scenarios
+from burnish.pipeline.verify.inputs.scenarios import Extent, Padding, Scenario
+from burnish.pipeline.verify.inputs.sizes import Layout, Plan, Role, Sizes
+from burnish.pipeline.verify.inputs.values import CannotGenerateError, Recipe, Style
+from burnish.pipeline.verify.original import Original
+from burnish.pipeline.verify.runtime import Session
+from burnish.pipeline.verify.trial import Trial, total_bytes
 
-_MOST_LAYOUTS = 100
+_MOST_LAYOUTS = 150
+_MOST_FALLBACKS = 24
+_MOST_BLANKS = 2
 _SEARCH_SECONDS = 120.0
 _RANKS = (2, 1, 4, 3, 0)
-_MOST_BLANKS = 4
-# Far from what it was trained on, a model can blow rounding errors up until no comparison holds.
-_STEADY_GAIN = 4096
+_MOST_OUTPUT_BYTES = 2**30
+_HEAVY_ELEMENTS = 100_000
+"""In one row of the batch. From here on, as for a photograph, a run takes longer than loading the model."""
+_MANY_INPUTS = 500
+_MOST_ADDED_ELEMENTS = 2**21
+_MOST_ASKED_SIZE = 2**17
+_NUMBERS = re.compile(r"(?<![\w.'/])\d+(?:,\d+)*(?![\w'/])")
+
+
+@dataclass(frozen=True)
+class _Anchor:
+    """The first inputs that ran, from which the others are varied."""
+
+    sizes: Sizes
+    plan: Plan
+    extent: Extent
+    recipe: Recipe
+    trial: Trial
 
 
 class Search:
-    """Tries each style of values on a bounded list of sizes."""
+    """Finds sizes and values on which the model runs, and then varies them for each scenario."""
 
-    def __init__(self, session: Session, ports: list[Port], options: Options, *, seeded: bool) -> None:
+    def __init__(self, session: Session, original: Original, options: Options) -> None:
         self._session = session
-        self._ports = ports
-        self._half = options.fp16
-        self._seeded = seeded
-        ranks = _RANKS if any(port.dims is None for port in ports) else _RANKS[:1]
-        self._sizes = [Sizes(ports, options, rank) for rank in ranks]
-        self._deadline = time.monotonic() + _SEARCH_SECONDS
+        self._original = original
+        self._ports = original.ports
+        ranks = _RANKS if any(port.dims is None for port in self._ports) else _RANKS[:1]
+        self._sizes = [Sizes(self._ports, options, rank) for rank in ranks]
+        self._deadline = math.inf
+        self._failure = ""
         self.obstacle: str | None = None
         """Why the first attempt, which is the likeliest, came to nothing."""
 
-    def trials(self) -> Iterator[Trial]:
-        """At most two, with different sizes unless the model runs on only one."""
-        first = self._find(0, lambda: self._layouts(0))
-        if first is None:
-            if only := self._find(1, lambda: self._layouts(1)):
-                yield only[0]
+    def trials(self, *, plausible: bool) -> list[Trial]:
+        """With `plausible`, no input is of a kind that only an exact rewrite has to get right."""
+        if not (anchor := self._find_anchor()):
+            return []
+        trials = [anchor.trial]
+        for scenario in self._scenarios(anchor, plausible=plausible):
+            if trial := self._first(self._varied(anchor, scenario)):
+                trials.append(trial)
+        if not plausible and len(self._ports) < _MANY_INPUTS:
+            layouts = anchor.sizes.unequal(anchor.recipe.layout)
+            recipes = (replace(anchor.recipe, layout=each, scenario=scenarios.UNEQUAL) for each in layouts)
+            most = None if self._original.is_small else 2
+            trials += itertools.islice(filter(None, map(self.attempt, recipes)), most)
+        return trials
+
+    def realistic(self) -> Recipe | None:
+        if not (anchor := self._find_anchor()):
+            return None
+        trial = self._first(self._varied(anchor, scenarios.REALISTIC, math.inf))
+        return trial.recipe if trial and not trial.is_spoilt() else anchor.recipe
+
+    def attempt(self, recipe: Recipe) -> Trial | None:
+        if time.process_time() > self._deadline:
+            return None
+        try:
+            feed = recipe.generate()
+            outputs = self._session.run(feed)
+            if (size := total_bytes(outputs)) > _MOST_OUTPUT_BYTES:
+                raise CannotGenerateError(_too_large(size))
+        except (CannotGenerateError, RuntimeFailureError) as error:
+            self._failure = str(error) if isinstance(error, RuntimeFailureError) else ""
+            self.obstacle = self.obstacle or str(error)
+            if isinstance(error, TooSlowError):
+                self._deadline = -math.inf
+            return None
+        return Trial(recipe, feed, outputs)
+
+    def _first(self, recipes: Iterable[Recipe]) -> Trial | None:
+        return next(filter(None, map(self.attempt, recipes)), None)
+
+    def _is_heavy(self, sizes: Sizes, plan: Plan) -> bool:
+        one_row = sizes.layout(plan, Extent(batch=1, past=0))
+        return one_row.elements >= _HEAVY_ELEMENTS or len(self._ports) >= _MANY_INPUTS
+
+    def _scenarios(self, anchor: _Anchor, *, plausible: bool) -> Iterator[Scenario]:
+        sizes, heavy = anchor.sizes, self._is_heavy(anchor.sizes, anchor.plan)
+        cheap = self._original.is_small and not heavy
+        cached, sequential = bool(sizes.having(Role.PAST)), bool(sizes.having(Role.OTHER))
+        yield replace(scenarios.AWKWARD, padding=Padding.RAGGED) if plausible else scenarios.AWKWARD
+        if cached or not heavy:
+            yield scenarios.SINGLE
+        if sequential and not heavy:
+            yield scenarios.longest(self._original.table_sizes) if cheap else scenarios.LONG
+        if cached and not heavy:
+            yield scenarios.LONG_CACHE
+        if plausible:
             return
-        trial, taken = first
-        yield trial
-        second = self._find(1, lambda: (new for new in self._layouts(1) if new.shapes != taken.shapes))
-        if second := second or self._find(1, lambda: [taken]):
-            yield second[0]
+        if (cheap or not cached) and any(port.holds_floats for port in self._ports):
+            yield scenarios.TINY
+        if cheap or self._original.selects:
+            yield scenarios.LARGE
 
-    def realistic(self, count: int, seed: int) -> list[Values]:
-        for style in Style:
-            if found := self._first_with_outputs(self._layouts(0), style, 0):
-                return [generate(self._ports, found[1], style, 0, (seed, draw)) for draw in range(count)]
-        return []
-
-    def run(self, origin: str, feed: Values) -> Trial:
-        trial = Trial(origin, feed, self._session.run(feed))
-        # A second run of a random model would show its next draws, not its rounding.
-        if not self._seeded:
-            trial.nudged = run_nudged(self._session, feed, half=self._half)
-        return trial
-
-    def _layouts(self, setting: int) -> Iterator[Layout]:
-        # Ranks take turns, so that each gets its likeliest plans.
-        turns = itertools.zip_longest(*(sizes.plans() for sizes in self._sizes))
+    def _varied(self, anchor: _Anchor, scenario: Scenario, most: float | None = None) -> Iterator[Recipe]:
+        """The scenario on ever less of the sizes that it asks for."""
+        plans = [anchor.plan]
+        if scenario.turn and any(size > Extent.length for _, size in anchor.plan.fixed):
+            # A size that a node asked for may be only the least that it takes.
+            fixed = tuple((name, size + 3 * (size > Extent.length)) for name, size in anchor.plan.fixed)
+            plans.insert(0, replace(anchor.plan, fixed=fixed))
+        most = most or 4 * anchor.recipe.layout.elements + _MOST_ADDED_ELEMENTS
         seen: list[Layout] = []
-        for plans in turns:
-            for sizes, plan in zip(self._sizes, plans, strict=True):
-                if plan and (layout := sizes.layout(plan, setting)) not in seen:
-                    seen.append(layout)
-                    yield layout
-                if len(seen) == _MOST_LAYOUTS:
-                    return
+        for extent, plan in itertools.product(scenario.extents(anchor.extent), plans):
+            layout = anchor.sizes.layout(plan, extent)
+            if not any(port.rows for port in self._ports):
+                layout = replace(layout, edges=False)
+            if layout not in seen and layout.elements <= most:
+                seen.append(layout)
+                yield replace(anchor.recipe, layout=layout, scenario=scenario)
+            if len(seen) == _MOST_FALLBACKS:
+                break
+        if anchor.recipe.layout not in seen:
+            yield replace(anchor.recipe, scenario=scenario)
 
-    def _find(self, setting: int, layouts: Callable[[], Iterable[Layout]]) -> tuple[Trial, Layout] | None:
-        best, least_gain = None, math.inf
+    def _find_anchor(self) -> _Anchor | None:
+        """The most varied values that give numbers, or else the first that ran at all."""
+        if (size := self._original.output_elements()) > _MOST_OUTPUT_BYTES:
+            self.obstacle = _too_large(size)
+            return None
+        self._deadline = time.process_time() + _SEARCH_SECONDS
+        best = None
         for style in Style:
             # Ones and zeros show so little that they are worse than any values that gave numbers.
-            if style in (Style.ONES, Style.ZEROS) and least_gain < math.inf:
+            if style == Style.ONES and best and not best.trial.is_blank():
                 break
-            if found := self._first_with_outputs(layouts(), style, setting):
-                gain = math.inf if found[0].is_spoilt() else error_gain(found[0], half=self._half)
-                if best is None or gain < least_gain:
-                    best, least_gain = found, gain
-            if least_gain < _STEADY_GAIN:
-                break
+            for anchor in itertools.islice(self._anchors(style), _MOST_BLANKS):
+                if not anchor.trial.is_spoilt():
+                    self._deadline = math.inf
+                    return anchor
+                if best is None or (best.trial.is_blank() and not anchor.trial.is_blank()):
+                    best = anchor
+        if self._deadline > -math.inf:
+            self._deadline = math.inf
         return best
 
-    def _first_with_outputs(
-        self, layouts: Iterable[Layout], style: Style, setting: int
-    ) -> tuple[Trial, Layout] | None:
-        blanks = 0
-        for layout in layouts:
-            if blanks == _MOST_BLANKS or time.monotonic() > self._deadline:
-                break
-            if trial := self._attempt(layout, style, setting):
-                if not trial.is_blank():
-                    return trial, layout
-                self.obstacle = self.obstacle or "the original gives nothing but NaN or empty outputs"
-                blanks += 1
-        return None
+    def _anchors(self, style: Style) -> Iterator[_Anchor]:
+        # Ranks take turns, so that each gets its likeliest plans.
+        turns = itertools.zip_longest(*(zip(itertools.repeat(each), each.plans()) for each in self._sizes))
+        failed_nodes: set[str] = set()
+        guesses = ((*guess, failed_nodes) for turn in turns for guess in turn if guess)
+        asked: list[tuple[Sizes, Plan, set[str]]] = []
+        seen: list[Layout] = []
+        while len(seen) < _MOST_LAYOUTS and time.process_time() < self._deadline:
+            if not (guess := next(guesses, None) or (asked and asked.pop())):
+                return
+            sizes, plan, answered = guess
+            extent = Extent(batch=1) if self._is_heavy(sizes, plan) else Extent()
+            if (layout := sizes.layout(plan, extent)) in seen:
+                continue
+            seen.append(layout)
+            recipe = Recipe(self._ports, layout, scenarios.TYPICAL, style)
+            if trial := self.attempt(recipe):
+                yield _Anchor(sizes, plan, extent, recipe, trial)
+            elif (node := re.sub(r"\b\d+\b|,", "", self._failure)) not in answered:
+                # A node that fails may say which size it needs, and so may the next one that fails then.
+                answered.add(node)
+                wanted = _sizes_named_in(self._failure, layout)
+                plans = [each for size in wanted for each in sizes.plans_with(plan, size)]
+                asked += [(sizes, each, {node}) for each in reversed(plans)]
 
-    def _attempt(self, layout: Layout, style: Style, setting: int) -> Trial | None:
-        try:
-            feed = generate(self._ports, layout, style, setting)
-            return self.run("generated inputs", feed)
-        except (CannotGenerateError, RuntimeFailureError) as error:
-            self.obstacle = self.obstacle or str(error)
-            return None
+
+def _sizes_named_in(message: str, layout: Layout) -> list[int]:
+    """As in "k argument [300] should not be greater than 5". An index needs a size one larger."""
+    lists = [[int(number) for number in found.split(",")] for found in _NUMBERS.findall(message)]
+    named = {number for numbers in lists for number in (*numbers, math.prod(numbers))}
+    named -= {size for shape in layout.shapes.values() for size in shape}
+    sizes = sorted((number for number in named if 1 < number <= _MOST_ASKED_SIZE), reverse=True)[:4]
+    return [*sizes, *(size + 1 for size in sizes)]
+
+
+def _too_large(size: int) -> str:
+    return f"the outputs take at least {size / 2**30:,.1f} GiB, and the limit is 1 GiB"

@@ -1,24 +1,40 @@
-"""How far a result may be from the original, given the precision that they compute in."""
+"""How far a result may be from the original. Everything here depends on the original alone."""
 
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import TensorProto
 
 from burnish.pipeline.options import Options
+from burnish.pipeline.verify.trial import pieces
 
 # Values outside these bounds stand for "masked" or "no limit", and say nothing of an output's scale.
 _MASKED = -5e3
 _UNLIMITED = 1e30
-_MOST_SAMPLED = 2**16
+_MOST_SAMPLED = 2**12
 
-_ROUNDING_TO_INTEGERS = frozenset({"DynamicQuantizeLinear", "DynamicQuantizeMatMul", "QuantizeLinear"})
-_DECIDING = _ROUNDING_TO_INTEGERS | {
-    *("ArgMax", "ArgMin", "TopK", "NonMaxSuppression", "Ceil", "Floor", "Round", "Sign"),
-    *("Greater", "GreaterOrEqual", "Less", "LessOrEqual"),
-}
+
+@dataclass(frozen=True)
+class Scale:
+    """The magnitudes in an output, without zeros and masking values."""
+
+    typical: float
+    largest: float
+
+    @classmethod
+    @np.errstate(all="ignore")
+    def of(cls, array: NDArray[Any]) -> "Scale":
+        largest, samples = 0.0, [np.empty(0)]
+        for piece in map(widened, pieces(array)):
+            low, high = piece.min(), piece.max()
+            usable = piece if low > _MASKED and high < _UNLIMITED else piece[_is_usable(piece)]
+            largest = max(largest, float(usable.max(initial=0)), -float(usable.min(initial=0)))
+            sample = usable[:: (array.size // _MOST_SAMPLED) | 1]
+            samples.append(np.abs(sample[sample != 0]))
+        magnitudes = np.concatenate(samples)
+        middle = magnitudes.size // 2
+        return cls(float(np.partition(magnitudes, middle)[middle]) if magnitudes.size else 0.0, largest)
 
 
 @dataclass(frozen=True)
@@ -31,45 +47,37 @@ class Tolerance:
     """A value near zero may be the difference of two as large as the largest, and carry their error."""
     least: float
     """Twice the type's smallest step."""
-    tipped: float
-    """The share of an integer output that may differ because rounding tipped a near tie."""
-    atol: float | None = None
 
-    def absolute(self, wanted: NDArray[Any]) -> float:
-        if self.atol is not None:
-            return self.atol
-        magnitudes = np.abs(wanted[(wanted > _MASKED) & (wanted < _UNLIMITED) & (wanted != 0)])
-        if not magnitudes.size:
-            return self.least
-        typical = np.median(magnitudes[:: (magnitudes.size // _MOST_SAMPLED) | 1])
-        return max(self.of_typical * float(typical), self.of_largest * float(magnitudes.max()), self.least)
+    def absolute(self, scale: Scale) -> float:
+        return max(self.of_typical * scale.typical, self.of_largest * scale.largest, self.least)
 
 
-_DOUBLE = Tolerance(rtol=1e-6, of_typical=1e-6, of_largest=1e-7, least=0, tipped=0)
-_FLOAT = Tolerance(rtol=1e-3, of_typical=2e-4, of_largest=5e-5, least=3e-45, tipped=1e-3)
-_HALF = Tolerance(rtol=1e-2, of_typical=5e-2, of_largest=5e-3, least=1.2e-7, tipped=2e-2)
-_BFLOAT = Tolerance(rtol=5e-2, of_typical=2e-1, of_largest=3e-2, least=2e-40, tipped=5e-2)
-_BYTE = Tolerance(rtol=5e-2, of_typical=2.5e-1, of_largest=6e-2, least=1.2e-7, tipped=5e-2)
-_BY_TYPE: dict[int, Tolerance] = {
-    TensorProto.DOUBLE: _DOUBLE,
-    TensorProto.FLOAT: _FLOAT,
-    TensorProto.FLOAT16: _HALF,
-    TensorProto.BFLOAT16: _BFLOAT,
-    **{
-        code: _BYTE for name, code in TensorProto.DataType.items() if name.startswith("FLOAT") and "E" in name
-    },
+_DOUBLE = Tolerance(rtol=1e-6, of_typical=1e-6, of_largest=1e-7, least=0)
+_FLOAT = Tolerance(rtol=2e-4, of_typical=1e-4, of_largest=5e-5, least=3e-45)
+_BY_OUTPUT_TYPE = {
+    "float16": Tolerance(rtol=1e-3, of_typical=1e-3, of_largest=2e-4, least=1.2e-7),
+    "bfloat16": Tolerance(rtol=8e-3, of_typical=8e-3, of_largest=2e-3, least=2e-40),
 }
+_CONVERTED_TO_FLOAT16 = Tolerance(rtol=4e-3, of_typical=1e-2, of_largest=5e-3, least=1.2e-7)
 
 
-def choose_tolerance(float_types: frozenset[int], operators: frozenset[str], options: Options) -> Tolerance:
-    candidates = [_BY_TYPE[code] for code in float_types if code in _BY_TYPE]
-    if operators & _ROUNDING_TO_INTEGERS:
-        # The last bit of a float can move a quantized activation by a whole step, and later layers with it.
-        candidates.append(_BYTE)
-    narrowest = max(candidates, key=lambda tolerance: tolerance.of_typical, default=_FLOAT)
-    return replace(
-        narrowest,
-        rtol=narrowest.rtol if options.rtol is None else options.rtol,
-        atol=options.atol,
-        tipped=narrowest.tipped if candidates and operators & _DECIDING else 0,
-    )
+def choose_tolerance(dtype: np.dtype[Any], options: Options, *, all_double: bool, float16: bool) -> Tolerance:
+    """For an output of this type. `float16` is for a result that was converted to float16 on purpose."""
+    tolerance = _BY_OUTPUT_TYPE.get(dtype.type.__name__, _DOUBLE if all_double else _FLOAT)
+    if float16 and tolerance.rtol < _CONVERTED_TO_FLOAT16.rtol:
+        tolerance = _CONVERTED_TO_FLOAT16
+    if options.rtol is not None:
+        tolerance = replace(tolerance, rtol=options.rtol)
+    if options.atol is not None:
+        tolerance = Tolerance(tolerance.rtol, of_typical=0, of_largest=0, least=options.atol)
+    return tolerance
+
+
+def widened(piece: NDArray[Any]) -> NDArray[Any]:
+    return piece if piece.itemsize >= 4 else piece.astype(np.float32)
+
+
+def _is_usable(piece: NDArray[Any]) -> NDArray[np.bool_]:
+    """If all numbers look like masking values, they are what the output holds."""
+    usable = (piece > _MASKED) & (piece < _UNLIMITED)
+    return np.asarray(usable if piece[usable].any() else np.abs(piece) < _UNLIMITED)

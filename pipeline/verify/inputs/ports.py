@@ -4,11 +4,12 @@ import re
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
+from enum import Enum
 
 import onnx
 
 from burnish.pipeline.io.read.loader import size_name
-from burnish.pipeline.verify.nodes import all_nodes
+from burnish.pipeline.verify.nodes import all_nodes, all_weights
 
 Dim = int | str | None
 """A fixed size, a name, or unknown."""
@@ -24,9 +25,37 @@ _MIXERS = frozenset({"Add", "Clip", "Concat", "Div", "Max", "Min", "Mul", "Sub",
 _WINDOWED = frozenset(
     {"AveragePool", "Conv", "ConvInteger", "ConvTranspose", "MaxPool", "QLinearConv", "SpaceToDepth", "STFT"}
 )
+_LOOKUPS = {
+    ("Gather", 1): 0,
+    ("GatherElements", 1): 0,
+    ("GatherBlockQuantized", 1): 0,
+    ("EmbedLayerNormalization", 0): 2,
+    ("EmbedLayerNormalization", 1): 4,
+}
+"""For an operator and the position of its indices, the position of its table."""
+_MASK_OPERANDS = frozenset({("EmbedLayerNormalization", 7), ("MultiHeadAttention", 4)})
 _VOCABULARIES = frozenset({"cats_strings", "keys_strings", "pool_strings", "string_vocabulary"})
+_FLOATS = frozenset(
+    code for name, code in onnx.TensorProto.DataType.items() if re.search("FLOAT|DOUBLE", name)
+)
+_MOST_NODES = 50_000
 _MOST_STEPS = 200
 _MOST_WORDS = 16
+_MASKING = 1e3
+
+
+class Meaning(Enum):
+    """What an input is, with the names that say so."""
+
+    MASK = r"mask"
+    ADDED_MASK = r"at(ten(tion)?|t?n)_bias"
+    """0 where a key counts and the lowest float where it does not."""
+    POSITIONS = r"position|pos_ids"
+    SAMPLE_RATE = r"(^|_)sr$|sampl\w*_rate"
+    LENGTH = r"len(gth)?s?($|_)"
+    SEGMENTS = r"type|segment"
+    FACTOR = r"scale|speed|temperature|ratio|sigma|std|var(iance)?$|rate|eps|thresh|prob|penalty"
+    DATA = ""
 
 
 @dataclass
@@ -37,10 +66,15 @@ class Port:
     type: onnx.TypeProto
     dims: list[Dim] | None
     """Of the tensor, or of the tensors in a sequence or an optional; None if the rank is unknown."""
+    meaning: Meaning = Meaning.DATA
     rows: int | None = None
     """The size of the smallest table that its values index."""
+    table: str | None = None
+    """The name of that table, if they index its first axis."""
     windowed: bool = False
     """Whether it reaches a convolution or the like, as images and sound do."""
+    joined_axis: int | None = None
+    """The axis on which computed values are appended to it, as to a cache."""
     operand: tuple[str, int] | None = None
     """The operator and position at which it is first read."""
     needed_size: tuple[int, int] | None = None
@@ -49,8 +83,13 @@ class Port:
     words: tuple[str, ...] = ()
     """Strings that an encoder which reads it knows."""
 
-    def named(self, pattern: str) -> bool:
-        return re.search(pattern, self.name, re.IGNORECASE) is not None
+    @property
+    def is_mask(self) -> bool:
+        return self.meaning in (Meaning.MASK, Meaning.ADDED_MASK)
+
+    @property
+    def holds_floats(self) -> bool:
+        return tensor_type(self.type).elem_type in _FLOATS
 
 
 def tensor_type(declared: onnx.TypeProto) -> onnx.TypeProto.Tensor:
@@ -63,14 +102,23 @@ def tensor_type(declared: onnx.TypeProto) -> onnx.TypeProto.Tensor:
     return declared.tensor_type
 
 
-def read_ports(skeleton: onnx.ModelProto) -> list[Port]:
-    graph = skeleton.graph
+def declared_port(value: onnx.ValueInfoProto) -> Port:
+    """What its declaration says. The type is a copy, so that a port does not keep its model in memory."""
+    declared, name = onnx.TypeProto.FromString(value.type.SerializeToString()), str(value.name)
+    meaning = next(each for each in Meaning if re.search(each.value, name, re.IGNORECASE))
+    return Port(value.name, declared, _dims(tensor_type(declared)), meaning)
+
+
+def read_ports(model: onnx.ModelProto) -> list[Port]:
+    """The inputs that have no initializer."""
+    graph = model.graph
     weights = {tensor.name for tensor in graph.initializer}
     weights |= {sparse.values.name for sparse in graph.sparse_initializer}
-    ports = [Port(v.name, v.type, _dims(tensor_type(v.type))) for v in graph.input if v.name not in weights]
-    readers = _Readers(skeleton)
-    for port in ports:
-        readers.describe(port)
+    ports = [declared_port(value) for value in graph.input if value.name not in weights]
+    if len(graph.node) <= _MOST_NODES:
+        readers = _Readers(model)
+        for port in ports:
+            readers.describe(port)
     return ports
 
 
@@ -90,38 +138,49 @@ def _attribute(node: onnx.NodeProto, name: str, default: int) -> int:
 class _Readers:
     """Who reads each value. Scopes are not told apart: a wrong hint only costs an attempt."""
 
-    def __init__(self, skeleton: onnx.ModelProto) -> None:
+    def __init__(self, model: onnx.ModelProto) -> None:
         self._uses: defaultdict[str, list[tuple[onnx.NodeProto, int]]] = defaultdict(list)
-        self._weights = {tensor.name: tuple(tensor.dims) for tensor in skeleton.graph.initializer}
-        self._functions = {(f.domain, f.name): f for f in skeleton.functions}
-        for node in all_nodes(skeleton):
-            inputs = node.input[:]
+        self._weights = {tensor.name: tensor for tensor in all_weights(model)}
+        self._functions = {(f.domain, f.name): f for f in model.functions}
+        self._attends = False
+        for node in all_nodes(model):
+            inputs, kind = node.input[:], node.op_type
             for position, name in enumerate(inputs):
                 self._uses[name].append((node, position))
-            if node.op_type == "Constant" and node.attribute and node.output:
-                self._weights[node.output[0]] = tuple(node.attribute[0].t.dims)
-            elif node.op_type in ("Cast", "DequantizeLinear", "Identity") and inputs and node.output:
-                self._weights[node.output[0]] = self._weights.get(inputs[0], ())
+            self._attends |= kind in ("Softmax", "Attention", "MultiHeadAttention")
+            if kind == "Constant" and node.attribute and node.output:
+                self._weights[node.output[0]] = node.attribute[0].t
+            elif kind in ("Cast", "DequantizeLinear", "Identity") and inputs and inputs[0] in self._weights:
+                self._weights.update(dict.fromkeys(node.output, self._weights[inputs[0]]))
 
     def describe(self, port: Port) -> None:
         for node, position in self._uses[port.name]:
             port.operand = port.operand or (node.op_type, position)
             if position == 0:
                 self._note_weight(port, node)
-        for node, position in self._reached(port.name):
+                if node.op_type == "Concat" and port.dims:
+                    port.joined_axis = _attribute(node, "axis", 0) % len(port.dims)
+        for node, position in self._reached(port.name, _MIXERS):
             for attribute in node.attribute:
                 if attribute.name in _VOCABULARIES:
                     port.words += tuple(w.decode(errors="replace") for w in attribute.strings[:_MOST_WORDS])
             if node.op_type in _WINDOWED and position == 0:
                 port.windowed = True
-            elif node.op_type in ("Gather", "GatherElements") and position == 1:
-                table, axis = self._weights.get(node.input[0], ()), _attribute(node, "axis", 0)
-                if -len(table) <= axis < len(table):
-                    port.rows = min(table[axis], port.rows or table[axis])
+            elif (place := _LOOKUPS.get((node.op_type, position))) is not None:
+                self._note_table(port, node, place)
+        self._note_mask(port)
+
+    def _shape(self, node: onnx.NodeProto, position: int) -> tuple[int, ...]:
+        weight = self._weights.get(node.input[position]) if position < len(node.input) else None
+        return tuple(weight.dims) if weight else ()
+
+    def _note_table(self, port: Port, node: onnx.NodeProto, place: int) -> None:
+        shape, axis = self._shape(node, place), _attribute(node, "axis", 0)
+        if -len(shape) <= axis < len(shape) and (not port.rows or shape[axis] < port.rows):
+            port.rows, port.table = shape[axis], None if axis else self._weights[node.input[place]].name
 
     def _note_weight(self, port: Port, node: onnx.NodeProto) -> None:
-        weight = self._weights.get(node.input[1], ()) if len(node.input) > 1 else ()
-        if len(weight) < 2:
+        if len(weight := self._shape(node, 1)) < 2:
             return
         if node.op_type == "Conv":
             port.needed_size, port.needed_rank = (1, weight[1] * _attribute(node, "group", 1)), len(weight)
@@ -130,7 +189,37 @@ class _Readers:
         elif node.op_type == "Gemm" and not _attribute(node, "transA", 0):
             port.needed_size, port.needed_rank = (1, weight[1 if _attribute(node, "transB", 0) else 0]), 2
 
-    def _reached(self, name: str) -> Iterator[tuple[onnx.NodeProto, int]]:
+    def _note_mask(self, port: Port) -> None:
+        if port.meaning not in (Meaning.DATA, Meaning.MASK) or port.rows or not self._attends:
+            return
+        reads = [(node, at) for node, at in self._reached(port.name) if node.op_type != "Shape"]
+        if port.meaning == Meaning.DATA:
+            if any(self._reads_a_mask(port, node, position) for node, position in reads):
+                port.meaning = Meaning.MASK
+        elif port.holds_floats and {node.op_type for node, _ in reads} - _CARRIERS <= {"Add", "Attention"}:
+            port.meaning = Meaning.ADDED_MASK
+
+    def _reads_a_mask(self, port: Port, node: onnx.NodeProto, position: int) -> bool:
+        if node.op_type == "Cast":
+            return _attribute(node, "to", 0) == onnx.TensorProto.BOOL and not port.holds_floats
+        if node.op_type == "Sub" and 1 in map(self._scalar, node.input):
+            # (1 - mask) * -10000, or the same through a Where.
+            users = (user for user, _ in self._reached(node.output[0]) if user.op_type in ("Mul", "Where"))
+            return any(abs(self._scalar(name) or 0) >= _MASKING for user in users for name in user.input)
+        return (node.op_type, position) in _MASK_OPERANDS
+
+    def _scalar(self, name: str) -> float | None:
+        weight = self._weights.get(name)
+        if weight is None or weight.external_data or set(weight.dims) - {1}:
+            return None
+        try:
+            return float(onnx.numpy_helper.to_array(weight).item())
+        except (KeyError, TypeError, ValueError):
+            return None
+
+    def _reached(
+        self, name: str, mixers: frozenset[str] = frozenset()
+    ) -> Iterator[tuple[onnx.NodeProto, int]]:
         """The nearest reads of a value and of what is carried on from it."""
         pending, seen = deque([name]), {name, ""}
         while pending and len(seen) < _MOST_STEPS:
@@ -139,7 +228,7 @@ class _Readers:
                 onward = []
                 if function := self._functions.get((node.domain, node.op_type)):
                     onward = function.input[position : position + 1]
-                elif node.op_type in _MIXERS or (node.op_type in _CARRIERS and position == 0):
+                elif node.op_type in mixers or (node.op_type in _CARRIERS and position == 0):
                     onward = node.output[:]
                 pending.extend(value for value in onward if value not in seen)
                 seen.update(onward)

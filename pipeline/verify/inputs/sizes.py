@@ -1,7 +1,9 @@
 """Guesses at the dynamic sizes of a model's inputs, the most telling first."""
 
 import itertools
+import math
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import Enum, auto
@@ -9,13 +11,11 @@ from enum import Enum, auto
 from burnish.pipeline.options import Options
 from burnish.pipeline.verify.inputs.formulas import Formula, parse_formula
 from burnish.pipeline.verify.inputs.ports import Dim, Port
+from burnish.pipeline.verify.inputs.scenarios import Extent, Image
 
 Shapes = dict[str, tuple[int, ...]]
 
-# Each of these has one entry per setting.
-_BATCH = (2, 1)
-_DISTINCT = ((5, 3, 7, 4, 6, 9, 10, 11), (7, 4, 3, 9, 5, 6, 11, 10))
-_ALIKE = (4, 8)
+_DISTINCT = (7, 4, 6, 9, 10, 11, 12, 13)
 _IMAGES = (
     ((64, 96, 32), (96, 32, 64)),
     ((64,), (128,)),
@@ -24,7 +24,10 @@ _IMAGES = (
     ((512,), (640,)),
     ((4096,), (16000,)),
 )
+"""For each plan, its first and its second sizes."""
+_PHOTO = 224
 _MOST_SEARCHED = 5
+_MOST_SPLIT = 3
 _CACHE = r"past|cache"
 
 
@@ -38,7 +41,7 @@ class Role(Enum):
 
 @dataclass(frozen=True)
 class Plan:
-    """A way to choose sizes, which gives other sizes for each of the two settings."""
+    """How sizes depend on each other. One plan gives a layout for each extent."""
 
     tied: bool = False
     """Whether sizes without a name are equal where they have the same role and axis."""
@@ -49,6 +52,9 @@ class Plan:
     total: tuple[str, str, str] | None = None
     """One size, and the two that it is the sum of."""
 
+    def fixing(self, names: list[str], size: int) -> "Plan":
+        return replace(self, fixed=tuple((dict(self.fixed) | dict.fromkeys(names, size)).items()))
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -57,6 +63,13 @@ class Layout:
     shapes: Shapes
     length: int
     past: int
+    edges: bool = False
+    unequal: str | None = None
+    """The name that stands for two sizes here."""
+
+    @property
+    def elements(self) -> int:
+        return sum(map(math.prod, self.shapes.values()))
 
 
 def pinned_sizes(ports: list[Port], options: Options) -> dict[str, int]:
@@ -81,60 +94,94 @@ class Sizes:
         for port in ports:
             self._add(port, options.input_shapes.get(port.name), rank)
         self._find_formulas()
-        self._length = next(iter(self._having(Role.OTHER) + self._having(Role.SPATIAL)), None)
-        self._past = next(iter(self._having(Role.PAST)), None)
+        self._ties = self._find_ties()
+        self._in_colour = any(port.windowed and 3 in (port.dims or ()) for port in ports)
+        self._batch = next(iter(self.having(Role.BATCH)), None)
+        self._length = next(iter(self.having(Role.OTHER) + self.having(Role.SPATIAL)), None)
+        self._past = next(iter(self.having(Role.PAST)), None)
+        self._free = [name for name in self._roles if name not in self._pinned and name not in self._ties]
+
+    def having(self, role: Role) -> list[str]:
+        return [name for name, has in self._roles.items() if has == role and name not in self._formulas]
 
     def plans(self) -> Iterator[Plan]:
-        totals = self._having(Role.TOTAL)
+        totals = self.having(Role.TOTAL)
         total = (totals[0], self._past, self._length) if totals and self._past and self._length else None
         yield Plan(total=total)
         tied = Plan(tied=True, total=total)
-        single = replace(tied, fixed=tuple((name, 1) for name in self._having(Role.BATCH)))
+        single = tied.fixing(self.having(Role.BATCH), 1)
         for image in range(len(_IMAGES)):
             yield replace(tied, image=image)
             yield replace(single, image=image)
-        free = [name for name in self._roles if name not in self._pinned and self._tie(name) == name]
         # Sizes that are tied to another come last: one of them may be a mask that only looks like its tokens.
         lengths = [name for name, role in self._roles.items() if role != Role.BATCH]
-        lengths = sorted(lengths, key=lambda name: self._tie(name) != name)[:_MOST_SEARCHED]
+        lengths = sorted(lengths, key=lambda name: name in self._ties)[:_MOST_SEARCHED]
         for three in itertools.combinations(lengths, 3):
             for whole in three:
                 first, second = (name for name in three if name != whole)
                 yield replace(tied, total=(whole, first, second))
-        for size, name in itertools.product((1, 3), free[:_MOST_SEARCHED]):
-            yield replace(tied, fixed=((name, size),))
+        for size, name in itertools.product((1, 3), self._free[:_MOST_SEARCHED]):
+            yield tied.fixing([name], size)
         if self._length:
-            yield replace(single, fixed=(*single.fixed, (self._length, 1)))
+            yield single.fixing([self._length], 1)
         for plan in (tied, single):
             yield replace(plan, alike=True)
             yield replace(plan, alike=True, total=None)
-        yield replace(tied, fixed=tuple((name, 0) for name in self._having(Role.PAST)))
+        yield tied.fixing(self.having(Role.PAST), 0)
         for size in (2, 16, 128, 1):
-            yield Plan(fixed=tuple((name, size) for name in self._roles))
+            yield Plan().fixing(list(self._roles), size)
 
-    def layout(self, plan: Plan, setting: int) -> Layout:
-        sizes = self._choose(plan, setting)
+    def plans_with(self, plan: Plan, size: int) -> Iterator[Plan]:
+        """The ways in which a size that a node has asked for may enter a plan."""
+        free = sorted(self._free, key=lambda name: self._roles[name] == Role.BATCH)[:_MOST_SEARCHED]
+        for name in free:
+            yield replace(plan, tied=True).fixing([name], size)
+        yield replace(plan, tied=True).fixing([name for name in free if name != self._batch], size)
+
+    def layout(self, plan: Plan, extent: Extent) -> Layout:
+        sizes = self._choose(plan, extent)
         shapes = {
             name: tuple(sizes[dim] if isinstance(dim, str) else dim for dim in dims)
             for name, dims in self._dims.items()
         }
         fixed_length = next((shape[1] for shape in shapes.values() if len(shape) > 1), 1)
         length = sizes[self._length] if self._length else fixed_length
-        return Layout(shapes, length, sizes[self._past] if self._past else 0)
+        return Layout(shapes, length, sizes[self._past] if self._past else 0, extent.edges)
 
-    def _choose(self, plan: Plan, setting: int) -> dict[str, int]:
+    def unequal(self, layout: Layout) -> Iterator[Layout]:
+        """Layouts in which one axis is longer than the others of its name, which exporters reuse freely."""
+        places: defaultdict[str, list[tuple[str, int]]] = defaultdict(list)
+        for port, dims in self._dims.items():
+            for axis, dim in enumerate(dims):
+                if isinstance(dim, str) and dim not in self._pinned:
+                    places[dim].append((port, axis))
+        shared = [name for name, found in places.items() if len(found) > 1]
+        for name in sorted(shared, key=lambda name: name == self._batch)[:_MOST_SPLIT]:
+            for port, axis in places[name][:_MOST_SPLIT]:
+                shape = list(layout.shapes[port])
+                shape[axis] *= 2
+                yield replace(layout, shapes=layout.shapes | {port: tuple(shape)}, unequal=name)
+
+    def _choose(self, plan: Plan, extent: Extent) -> dict[str, int]:
         given = dict(plan.fixed) | self._pinned
-        distinct = itertools.chain(_DISTINCT[setting], itertools.count(12))
-        spatial = itertools.cycle(_IMAGES[plan.image][setting])
-        batches = self._having(Role.BATCH)
+        # Further sizes change with the batch or the length, so that none is the same in all sets.
+        turn = (extent.batch != Extent.batch) + (extent.length > Extent.length)
+        others = [size for size in _DISTINCT[turn:] if size not in (extent.length, extent.past)]
+        distinct, spatial = itertools.cycle(others), itertools.cycle(self._image_sizes(plan, extent))
         sizes: dict[str, int] = {}
         for name, role in self._roles.items():
             if role == Role.SPATIAL:
                 size = next(spatial)
-            elif role == Role.BATCH and (name == batches[0] or plan.alike):
-                size = _BATCH[setting]
+            elif role == Role.BATCH and (name == self._batch or plan.alike):
+                size = extent.batch
+            elif plan.alike:
+                size = 4 if extent.length == Extent.length else extent.length
+            elif name == self._length:
+                size = extent.length
+            elif role == Role.PAST and (name == self._past or not extent.past):
+                size = extent.past
             else:
-                size = _ALIKE[setting] if plan.alike else next(distinct)
+                size = next(distinct)
             sizes[name] = given.get(name, size)
         if plan.total:
             whole, first, second = plan.total
@@ -143,13 +190,21 @@ class Sizes:
             elif first not in given or second not in given:
                 free, other = (second, first) if first in given else (first, second)
                 sizes[free] = max(sizes[whole] - sizes[other], 0)
-        for name in self._unnamed if plan.tied else ():
+        for name, tie in self._ties.items() if plan.tied else ():
             if name not in (plan.total or ()):
-                sizes[name] = given.get(name, sizes[self._tie(name)])
+                sizes[name] = given.get(name, sizes[tie])
         for name, formula in self._formulas.items():
             if name not in given and (value := formula.value(sizes)) is not None:
                 sizes[name] = value
         return sizes
+
+    def _image_sizes(self, plan: Plan, extent: Extent) -> tuple[int, ...]:
+        first, second = _IMAGES[plan.image]
+        if extent.image == Image.ODD:
+            return tuple(size + 3 for size in reversed(first[:2]))
+        if extent.image == Image.PHOTO and self._in_colour:
+            return (max(first[0], _PHOTO),)
+        return second if extent.image == Image.SECOND else first
 
     def _add(self, port: Port, pinned_shape: tuple[int, ...] | None, rank: int) -> None:
         dims: list[Dim] = [None] * (port.needed_rank or rank) if port.dims is None else list(port.dims)
@@ -180,15 +235,17 @@ class Sizes:
                 for part in formula.names:
                     self._roles.setdefault(part, self._roles[name])
 
-    def _having(self, role: Role) -> list[str]:
-        return [name for name, has in self._roles.items() if has == role and name not in self._formulas]
-
-    def _tie(self, name: str) -> str:
-        """The first size that an unnamed one is likely to equal."""
-        if name not in self._unnamed:
-            return name
-        role, axis = self._roles[name], self._unnamed[name]
-        return next(other for other in self._having(role) if self._unnamed.get(other, axis) == axis)
+    def _find_ties(self) -> dict[str, str]:
+        """For an unnamed size, the first other size that it is likely to equal."""
+        firsts: dict[tuple[Role, int | None], str] = {}
+        ties = {}
+        for name, role in self._roles.items():
+            if name not in self._formulas:
+                axis = self._unnamed.get(name)
+                first = firsts.setdefault((role, axis), firsts.get((role, None), name))
+                if axis is not None and first != name:
+                    ties[name] = first
+        return ties
 
 
 def _role(port: Port, dim: Dim, axis: int, rank: int) -> Role:
@@ -203,4 +260,5 @@ def _role(port: Port, dim: Dim, axis: int, rank: int) -> Role:
         return Role.SPATIAL
     if axis == 0 and (rank > 1 or not name):
         return Role.BATCH
-    return Role.PAST if port.named(_CACHE) and rank > 2 else Role.OTHER
+    is_cache = re.search(_CACHE, port.name, re.IGNORECASE) or (rank > 3 and axis == port.joined_axis)
+    return Role.PAST if is_cache and rank > 2 else Role.OTHER

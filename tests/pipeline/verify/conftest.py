@@ -4,7 +4,7 @@ import onnx
 import pytest
 
 from burnish.pipeline.options import Options
-from burnish.pipeline.verify.verifier import Subject, Verifier
+from burnish.pipeline.verify.verifier import Verifier
 
 
 @pytest.fixture
@@ -25,9 +25,8 @@ def save(tmp_path):
 
 @pytest.fixture
 def verifier_for():
-    def make(path, inputs=None, random=(), **options):
-        subject = Subject(path, onnx.load(path, load_external_data=False), frozenset(random))
-        return Verifier(subject, Options(**options), inputs)
+    def make(path, inputs=(), float16=False, foreign=False, **options):
+        return Verifier(path, Options(**options), inputs, float16=float16, foreign=foreign)
 
     return make
 
@@ -36,8 +35,7 @@ def verifier_for():
 def check(save, verifier_for):
     """Verifies one graph against another, or against itself."""
 
-    def run(original, result=None, types=(onnx.TensorProto.FLOAT,), **arguments):
-        verifier = verifier_for(save(original), **arguments)
-        return verifier.check(save(result or original), frozenset(types))
+    def run(original, result=None, **arguments):
+        return verifier_for(save(original), **arguments).check(save(result or original))
 
     return run

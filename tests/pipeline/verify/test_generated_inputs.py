@@ -1,7 +1,7 @@
 import pytest
 
 from burnish.pipeline.verify.inputs.formulas import parse_formula
-from burnish.pipeline.verify.verifier import Mismatch
+from burnish.pipeline.verify.verdict import Mismatch
 
 # The Reshape fails unless the mask is exactly as long as the cache and the tokens together.
 CACHE = """g (int64[{batch}, {seq}] a, float[{batch}, {total}] b, float[{batch}, {past}] c)
@@ -39,6 +39,15 @@ DEMANDING = {
     "float16": "g (float16[n] x) => (float16[n] y) { y = Abs(x) }",
     "bfloat16 in": "g (bfloat16[n] x) => (float[n] y) { y = Cast<to = 1>(x) }",
     "bfloat16 out": "g (float[n] x) => (bfloat16[n] y) { y = Cast<to = 16>(x) }",
+    "the top 300": """g (float[n, count] x) => (float[n, 300] y) <int64[1] k = {300}> {
+        y, i = TopK(x, k) }""",
+    "a fixed target": """g (float[n, count] x) => (float[?, 1009] y) <int64[2] to = {0, 1009}> {
+        y = Reshape(x, to) }""",
+    "a far index": """g (float[n, count] x) => (float[n] y) <int64 i = {700}> {
+        y = Gather<axis = 1>(x, i) }""",
+    "two demands": """g (float[n, a] x, float[n, b] z) => (float[n, 77] y, float[n, 150] v)
+        <int64[2] parts = {77, 200}, int64[1] k = {150}> {
+        y, rest = Split<axis = 1>(x, parts)  v, i = TopK(z, k) }""",
     "no inputs": "g () => (float y) { y = Constant<value_float = 1.0>() }",
 }
 
@@ -46,7 +55,7 @@ DEMANDING = {
 @pytest.mark.parametrize("name", DEMANDING)
 def test_inputs_are_found(check, name):
     verification = check(DEMANDING[name])
-    assert (verification.status, verification.runs) == ("verified", 2), verification.reason
+    assert verification.status == "verified", verification.reason
 
 
 # In each pair the two graphs agree on duller inputs than the generated ones.
@@ -58,6 +67,61 @@ TELLING = {
     ),
     "frozen size": ("(float[n] x) => (int64[1] y)", "y = Shape(x)", "y = Constant<value_ints = [5]>()"),
     "frozen batch": ("(float[n, 1] x) => (int64 y)", "y = Size(x)", "y = Constant<value_int = 2>()"),
+    **{
+        f"size {size} on axis {axis}": (
+            f"(float[batch, seq, past] x) => (bool[1] y) <int64[1] size = {{{size}}}>",
+            f"s = Shape<start = {axis}, end = {axis + 1}>(x)  y = {test}(s, size)",
+            "y = Constant<value = bool[1] {0}>()",
+        )
+        for axis, test, size in [
+            (0, "Equal", 1),
+            (0, "Greater", 2),
+            (1, "Equal", 1),
+            (1, "Greater", 256),
+            (2, "Equal", 0),
+            (2, "Greater", 4096),
+        ]
+    },
+    "odd image": (
+        "(float[1, 3, height, width] x) => (int64[2] y) <int64 two = {2}>",
+        "s = Shape<start = 2>(x)  y = Identity(s)",
+        "s = Shape<start = 2>(x)  h = Div(s, two)  y = Mul(h, two)",
+    ),
+    "one name for two sizes": (
+        "(float[n, seq] q, float[n, seq] k) => (int64[2] y)",
+        "y = Shape(k)",
+        "y = Shape(q)",
+    ),
+    "mask taken for a length": (
+        "(int64[n, s] mask) => (int64[n, s] y) <int64 axis = {1}, int64 zero = {0}>",
+        "y = Identity(mask)",
+        "c = CumSum<reverse = 1>(mask, axis)  g = Greater(c, zero)  y = Cast<to = 7>(g)",
+    ),
+    "gaps in a mask": (
+        "(int64[n, s] mask) => (int64[n, s] y) <int64 axis = {1}>",
+        "y = Identity(mask)",
+        "a = CumSum(mask, axis)  b = CumSum<reverse = 1>(mask, axis)  m = Mul(a, b)  y = Sign(m)",
+    ),
+    "row that is all masked": (
+        "(int64[n, s] mask) => (int64[n, 1] y) <int64[1] one = {1}>",
+        "y = ReduceSum(mask, one)",
+        "c = ReduceSum(mask, one)  y = Max(c, one)",
+    ),
+    "epsilon outside the root": (
+        "(float[n, 64] x) => (float[n, 64] y) <float e = {1e-6}, int64[1] last = {1}>",
+        "s = ReduceSumSquare(x, last)  a = Add(s, e)  r = Sqrt(a)  y = Div(x, r)",
+        "s = ReduceSumSquare(x, last)  a = Sqrt(s)  r = Add(a, e)  y = Div(x, r)",
+    ),
+    "dropped limit": (
+        "(float[n, 8] x) => (float[n, 8] y) <float top = {6}>",
+        "y = Min(x, top)",
+        "y = Identity(x)",
+    ),
+    "last row of a large table": (
+        f"(int64[n, 2] ids) => (float[n, 2] y) <int64 last = {{19998}}, float[20000] t = {set(range(20000))}>",
+        "g = Gather(t, ids)  y = Sin(g)",
+        "i = Min(ids, last)  g = Gather(t, i)  y = Sin(g)",
+    ),
     "other branch": (
         "(bool c, float[2] a, float[2] b) => (float[2] y)",
         "y = Where(c, a, b)",
@@ -101,13 +165,16 @@ def test_inputs_show_the_fault(check, name):
 @pytest.mark.parametrize("pins", [{"dims": {"n": 9}}, {"input_shapes": {"a": (9, 2)}}])
 def test_a_pinned_size_holds_for_every_input(check, pins):
     graph = "g (float[{n}, 2] a, float[{n}, 2] b) => (float[{n}, 2] y) {{ y = Add(a, b) }}"
-    assert check(graph.format(n="n"), graph.format(n=9), **pins).runs == 2
+    assert check(graph.format(n="n"), graph.format(n=9), **pins).status == "verified"
 
 
 def test_a_cache_is_fitted_to_a_pinned_total(check):
     names = {"batch": "batch", "seq": "seq", "past": "past"}
     original, result = CACHE.format(total="total", **names), CACHE.format(total=40, **names)
-    assert check(original, result, dims={"total": 40}).runs == 2
+    assert check(original, result, dims={"total": 40}).status == "verified"
+
+
+DETECTOR = "g (float[n] x) => {} <float least = {{1000}}> {{ hit = Greater(x, least)  {} }}"
 
 
 @pytest.mark.parametrize(
@@ -116,12 +183,15 @@ def test_a_cache_is_fitted_to_a_pinned_total(check):
         ("g (float[2] x) => (float[2] y) { z = Sub(x, x)  y = Div(z, z) }", "nothing but NaN"),
         ("g (float[0] x) => (float[0] y) { y = Relu(x) }", "empty outputs"),
         ("g (float[99999, 99999] x) => (float[?, ?] y) { y = Relu(x) }", "the limit is"),
-        ("g (float[n] x) => (float[?] y) <int64[1] to = {1009}> { y = Reshape(x, to) }", "Reshape node"),
+        ("g (float[n] x) => (float[?] y) <int64[1] to = {999983}> { y = Reshape(x, to) }", "Reshape node"),
+        ("g (float[2] x) => (float[2] y, float[2] v) { v = Neg(x)  z = Sub(x, x)  y = Div(z, z) }", "'y'"),
+        (DETECTOR.format("(float[?] y, int64 count)", "y = Compress(x, hit)  count = Size(y)"), "empty"),
+        (DETECTOR.format("(float[n] y)", "f = Cast<to = 1>(hit)  y = Mul(x, f)"), "nothing but zeros"),
     ],
 )
 def test_without_usable_inputs_a_model_is_unverified(check, capfd, graph, reason):
     verification = check(graph)
-    assert (verification.status, verification.runs) == ("unverified", 0)
+    assert verification.status == "unverified"
     assert reason in verification.reason
     assert "onnxruntime_src" not in verification.reason
     assert capfd.readouterr() == ("", "")

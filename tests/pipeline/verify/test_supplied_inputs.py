@@ -1,13 +1,16 @@
+import io
+import zipfile
+
 import ml_dtypes
 import numpy as np
 import pytest
-from onnx import TensorProto
 
+import burnish
 from burnish.pipeline.errors import BadInputError
-from burnish.pipeline.verify.verifier import Mismatch
+from burnish.pipeline.verify.verdict import Mismatch
 
 RELU = "g (float[n, 2] x) => (float[n, 2] y) { y = Relu(x) }"
-CAPPED = "g (float[n, 2] x) => (float[n, 2] y) <float top = {50}> { r = Relu(x)  y = Min(r, top) }"
+CAPPED = "g (float[n, 2] x) => (float[n, 2] y) <float top = {90}> { r = Relu(x)  y = Min(r, top) }"
 LARGE = np.full((3, 2), 99, np.float32)
 
 
@@ -15,15 +18,15 @@ LARGE = np.full((3, 2), 99, np.float32)
 def npz(tmp_path):
     def write(**arrays):
         np.savez(tmp_path / "inputs.npz", **arrays)
-        return {"inputs": tmp_path / "inputs.npz", "verify_inputs": "inputs.npz"}
+        return {"inputs": [tmp_path / "inputs.npz"], "verify_inputs": "inputs.npz"}
 
     return write
 
 
-@pytest.mark.parametrize("array", [LARGE, LARGE.astype(">f4"), np.asfortranarray(LARGE)])
+@pytest.mark.parametrize("array", [*map(LARGE.astype, ("f4", ">f4", "f8", "i8")), np.asfortranarray(LARGE)])
 def test_they_show_what_generated_ones_miss(check, npz, array):
     assert check(RELU, CAPPED).status == "verified"
-    with pytest.raises(Mismatch, match=r"inputs\.npz.*it is 50, not 99"):
+    with pytest.raises(Mismatch, match=r"inputs\.npz.*it is 90, not 99"):
         check(RELU, CAPPED, **npz(x=array, labels=np.arange(3)))
 
 
@@ -33,33 +36,82 @@ def test_generated_ones_are_tried_too(check, npz):
 
 
 def test_they_suffice_where_none_can_be_generated(check, npz):
-    graph = "g (float[n] x) => (float[?] y) <int64[1] to = {1009}> { y = Reshape(x, to) }"
-    verification = check(graph, **npz(x=np.ones(1009, np.float32)))
+    graph = "g (float[n] x) => (float[?] y) <int64[1] to = {999983}> { y = Reshape(x, to) }"
+    verification = check(graph, **npz(x=np.ones(999983, np.float32)))
     assert (verification.status, verification.runs) == ("verified", 1)
 
 
 @pytest.mark.parametrize(
-    ("arrays", "options", "cause"),
+    ("arrays", "cause"),
     [
-        ({"z": LARGE}, {}, r"lacks the inputs \['x'\]; it holds \['z'\]"),
-        ({"x": LARGE.astype(np.int64)}, {}, "as int64, but the model takes float32"),
-        ({"x": LARGE[0]}, {}, "takes rank 2"),
-        ({"x": LARGE.T}, {}, "size 2 on axis 1"),
-        ({"x": LARGE}, {"dims": {"n": 4}}, "'n' is pinned to 4"),
-        ({"x": LARGE}, {"input_shapes": {"x": (4, 2)}}, r"pinned to \[4, 2\]"),
-        ({"x": np.array([{}], object)}, {}, "Object arrays"),
+        ({"z": LARGE}, r"lacks the inputs \['x'\]; it holds \['z'\]"),
+        ({"x": LARGE.astype(str)}, "as string, but the model takes float32"),
+        ({"x": LARGE.astype(complex)}, "as complex128"),
+        ({"x": LARGE * np.float64(1e40)}, r"cannot hold the value 9.9\d*e\+41"),
+        ({"x": LARGE[0]}, "takes rank 2"),
+        ({"x": LARGE.T}, "size 2 on axis 1"),
+        ({"x": LARGE.astype(object)}, "Object arrays"),
     ],
 )
-def test_an_unfit_file_is_refused_if_named_and_passed_over_if_found(check, npz, arrays, options, cause):
+def test_an_unfit_file_is_refused_whether_named_or_found(check, npz, arrays, cause):
     given = npz(**arrays)
-    with pytest.raises(BadInputError, match=rf"^inputs\.npz .*{cause}"):
-        check(RELU, **given, **options)
-    assert check(RELU, inputs=given["inputs"], **options).runs == 2
+    for arguments in (given, {"inputs": given["inputs"]}):
+        with pytest.raises(BadInputError, match=rf"^inputs\.npz .*{cause}"):
+            check(RELU, **arguments)
+
+
+@pytest.mark.parametrize(
+    ("takes", "fits", "misfit"),
+    [("int64", 2.0, 2.5), ("int32", 7, 2**31), ("uint64", 1, -1), ("bool", 1, 2), ("float16", 0.1, 1e5)],
+)
+def test_numbers_are_converted_if_they_keep_their_meaning(check, npz, takes, fits, misfit):
+    graph = f"g ({takes}[1] x) => (float[1] y) {{ y = Cast<to = 1>(x) }}"
+    assert check(graph, **npz(x=[fits])).inputs[0] == "inputs.npz"
+    with pytest.raises(BadInputError, match=f"takes {takes}, which cannot hold the value {misfit}"):
+        check(graph, **npz(x=[misfit]))
+
+
+@pytest.mark.parametrize("pins", [{"dims": {"n": 4}}, {"input_shapes": {"x": (4, 2)}}])
+def test_other_sizes_than_those_pinned_are_refused_if_named_and_reported_if_found(check, npz, pins):
+    given = npz(x=LARGE)
+    with pytest.raises(BadInputError, match="is pinned to"):
+        check(RELU, **given, **pins)
+    verification = check(RELU, inputs=given["inputs"], **pins)
+    assert "inputs.npz" not in verification.inputs
+    assert verification.notes[0].startswith("inputs.npz has 'x' with shape [3, 2], but")
+
+
+def test_every_file_beside_the_model_is_used_and_named_without_its_folder(save, tmp_path):
+    @burnish.node_pass("Min")
+    def drop_min(node, build):
+        """Is wrong above 90."""
+        return node.inputs[0]
+
+    source = save(CAPPED).rename(tmp_path / "m.onnx")
+    np.savez(tmp_path / "m.0.npz", x=np.ones((1, 2)))
+    np.savez(tmp_path / "m.1.npz", x=LARGE.astype(float))
+    report = burnish.optimize(source, passes=[drop_min]).report
+    assert "'drop_min' was left out, because it changed the results: on m.1.npz" in report.warnings[0]
+    assert report.verification.inputs[:3] == ("m.0.npz", "m.1.npz", "generated: typical sizes")
+    assert str(tmp_path) not in report.model_dump_json()
+
+
+def test_only_headers_are_read_of_arrays_that_are_too_large_and_nothing_of_others(check, npz):
+    given = npz(x=LARGE)
+    header = io.BytesIO()
+    np.lib.format.write_array_header_1_0(
+        header, {"descr": "<f4", "fortran_order": False, "shape": (2**40, 2)}
+    )
+    with zipfile.ZipFile(given["inputs"][0], "a") as archive:
+        archive.writestr("labels.npy", header.getvalue())
+    assert check(RELU, **given).status == "verified"
+    with pytest.raises(BadInputError, match=r"8192\.0 GiB of inputs, and the limit is 1 GiB"):
+        check(RELU.replace("x", "labels"), **given)
 
 
 def test_a_damaged_or_missing_file_is_refused(check, npz):
     given = npz(x=LARGE)
-    path = given["inputs"]
+    [path] = given["inputs"]
     whole = path.read_bytes()
     for content in (b"", b"text", whole[:-30], whole.replace(LARGE.tobytes(), bytes(24))):
         path.write_bytes(content)
@@ -75,7 +127,6 @@ def test_values_on_which_the_original_fails(check, npz):
     given = npz(i=np.array([7]))
     with pytest.raises(BadInputError, match=r"does not run on inputs\.npz: Gather"):
         check(graph, **given)
-    assert check(graph, inputs=given["inputs"]).runs == 2
 
 
 def test_they_override_initializers_unless_those_are_frozen(check, npz):
@@ -99,4 +150,4 @@ def test_strings(check, npz, words):
 def test_bfloat16(check, npz, dtype):
     graph = "g (bfloat16[3, 2] x) => (float[3, 2] y) {{ f = Cast<to = 1>(x)  y = {}(f) }}"
     with pytest.raises(Mismatch, match="it is -99, not 99"):
-        check(graph.format("Abs"), graph.format("Neg"), [TensorProto.BFLOAT16], **npz(x=LARGE.astype(dtype)))
+        check(graph.format("Abs"), graph.format("Neg"), **npz(x=LARGE.astype(dtype)))
