@@ -115,6 +115,8 @@ class Comparer:
         values = f"{float(got.item(at)):.7g}, not {expected:.7g}"
         if not spoilt:
             values += f" (off by {worst[0]:.3g}, where {atol + rtol * abs(expected):.3g} is allowed)"
+        elif self.may_be_half:
+            values += ", as when a value overflows or underflows float16"
         text = _describe(wanted, wrong + spoilt, at, values)
         return replace(found, kind=Kind.NOT_FINITE if spoilt else Kind.VALUE, text=text)
 

@@ -1,5 +1,6 @@
 """The inputs that a model must be fed, and what its graph shows about the values they take."""
 
+import math
 import re
 from collections import defaultdict, deque
 from collections.abc import Iterator
@@ -180,6 +181,8 @@ class _Readers:
             port.rows, port.table = shape[axis], None if axis else self._weights[node.input[place]].name
 
     def _note_weight(self, port: Port, node: onnx.NodeProto) -> None:
+        if node.op_type == "Split" and len(node.input) > 1 and (parts := self._numbers(node.input[1])):
+            port.needed_size = (_attribute(node, "axis", 0), int(sum(parts)))
         if len(weight := self._shape(node, 1)) < 2:
             return
         if node.op_type == "Conv":
@@ -202,20 +205,22 @@ class _Readers:
     def _reads_a_mask(self, port: Port, node: onnx.NodeProto, position: int) -> bool:
         if node.op_type == "Cast":
             return _attribute(node, "to", 0) == onnx.TensorProto.BOOL and not port.holds_floats
-        if node.op_type == "Sub" and 1 in map(self._scalar, node.input):
+        if node.op_type == "Sub" and [1] in map(self._numbers, node.input):
             # (1 - mask) * -10000, or the same through a Where.
             users = (user for user, _ in self._reached(node.output[0]) if user.op_type in ("Mul", "Where"))
-            return any(abs(self._scalar(name) or 0) >= _MASKING for user in users for name in user.input)
+            numbers = (number for user in users for name in user.input for number in self._numbers(name))
+            return any(abs(number) >= _MASKING for number in numbers)
         return (node.op_type, position) in _MASK_OPERANDS
 
-    def _scalar(self, name: str) -> float | None:
+    def _numbers(self, name: str) -> list[float]:
+        """Those of a small constant, and none for any other value."""
         weight = self._weights.get(name)
-        if weight is None or weight.external_data or set(weight.dims) - {1}:
-            return None
+        if weight is None or weight.external_data or math.prod(weight.dims) > _MOST_STEPS:
+            return []
         try:
-            return float(onnx.numpy_helper.to_array(weight).item())
+            return [float(number) for number in onnx.numpy_helper.to_array(weight).ravel()]
         except (KeyError, TypeError, ValueError):
-            return None
+            return []
 
     def _reached(
         self, name: str, mixers: frozenset[str] = frozenset()

@@ -118,7 +118,7 @@ TELLING = {
         "y = Identity(x)",
     ),
     "last row of a large table": (
-        f"(int64[n, 2] ids) => (float[n, 2] y) <int64 last = {{19998}}, float[20000] t = {set(range(20000))}>",
+        f"(int64[2] ids) => (float[2] y) <int64 last = {{19998}}, float[20000] t = {set(range(20000))}>",
         "g = Gather(t, ids)  y = Sin(g)",
         "i = Min(ids, last)  g = Gather(t, i)  y = Sin(g)",
     ),
