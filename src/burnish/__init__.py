@@ -11,6 +11,7 @@ from burnish.pipeline.version import VERSION
 if TYPE_CHECKING:
     from burnish.pipeline.authoring.graph_builder import GraphBuilder
     from burnish.pipeline.driver.api import Result, VariantError, optimize, optimize_file
+    from burnish.pipeline.driver.comparing import compare
     from burnish.pipeline.errors import (
         BadInputError,
         BurnishError,
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from burnish.pipeline.passes.builder import Builder
     from burnish.pipeline.passes.definition import Outcome, graph_pass, node_pass
     from burnish.pipeline.report import Report
+    from burnish.pipeline.report.verification import Comparison
     from burnish.workers.errors import QueueError, StoreError
     from burnish.workers.status import Status
     from burnish.workers.submit.batch import Batch
@@ -35,6 +37,7 @@ __all__ = [
     "Batch",
     "Builder",
     "BurnishError",
+    "Comparison",
     "ConversionError",
     "Graph",
     "GraphBuilder",
@@ -50,6 +53,7 @@ __all__ = [
     "Value",
     "VariantError",
     "VerificationError",
+    "compare",
     "graph_pass",
     "node_pass",
     "optimize",
@@ -60,6 +64,8 @@ __all__ = [
 _HOMES = {
     "pipeline.driver.api": "Result VariantError optimize optimize_file",
     "pipeline.authoring.graph_builder": "GraphBuilder",
+    "pipeline.driver.comparing": "compare",
+    "pipeline.report.verification": "Comparison",
     "pipeline.errors": "BadInputError BurnishError ConversionError OptionError PassError VerificationError",
     "pipeline.graph.nodes": "Graph Node Value",
     "pipeline.passes.builder": "Builder",

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Annotated, Any, TypeVar, cast
 
 import typer
@@ -110,9 +110,12 @@ def _options_from_flags(
     return options
 
 
-def with_conversion_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command all the conversion flags, which reach it as its parameter `options: Options`."""
-    conversion = inspect.signature(_options_from_flags).parameters
+def with_conversion_options(
+    command: Callable[..., None], only: Collection[str] | None = None
+) -> Callable[..., None]:
+    """Give a command the conversion flags, or `only` some. They reach it as its parameter `options`."""
+    every = inspect.signature(_options_from_flags).parameters
+    conversion = {name: every[name] for name in every if only is None or name in only}
     own = inspect.signature(command, eval_str=True).parameters
     parameters = [own[name] for name in own if name != "options"] + list(conversion.values())
     parameters.append(inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context))

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from burnish.cli import converting, diffing, following, hosts, inspecting, submitting, terminal
+from burnish.cli import comparing, converting, diffing, following, hosts, inspecting, submitting, terminal
 from burnish.cli.flags import WANTS_JSON
 from burnish.pipeline.errors import BurnishError, OptionError
 from burnish.pipeline.version import VERSION
@@ -86,6 +86,7 @@ app.command()(following.retry)
 app.command()(hosts.doctor)
 app.command()(converting.optimize)
 app.command()(converting.sort)
+app.command()(comparing.compare)
 app.command()(diffing.diff)
 app.command()(inspecting.inspect)
 app.command()(inspecting.passes)
