@@ -29,7 +29,7 @@ _GRAPH_TYPES = (AttributeProto.GRAPH, AttributeProto.GRAPHS)
 _TENSOR_TYPES = (AttributeProto.TENSOR, AttributeProto.TENSORS)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class StoredAttribute:
     """An attribute that stays in the file, because it is large or holds graphs or tensors."""
 

@@ -20,6 +20,7 @@ Chunk = bytes | memoryview | Tensor | Deferred
 """A tensor stands for its payload."""
 
 _WORTH_COPYING_BYTES = 512
+_WORTH_JOINING_BYTES = 1024
 
 
 def size_of(chunks: Iterable[Chunk]) -> int:
@@ -28,9 +29,10 @@ def size_of(chunks: Iterable[Chunk]) -> int:
 
 def nested(tag: int, chunks: list[Chunk]) -> list[Chunk]:
     """A field that holds these chunks."""
-    if len(chunks) == 1 and type(whole := chunks[0]) is bytes:
-        return [prefix(tag, len(whole)) + whole]
-    return [prefix(tag, size_of(chunks)), *chunks]
+    size = size_of(chunks)
+    if size <= _WORTH_JOINING_BYTES:
+        return [b"".join([prefix(tag, size), *stream(chunks)])]
+    return [prefix(tag, size), *chunks]
 
 
 def inline_tensor(tensor: Tensor, name: str) -> list[Chunk]:
@@ -43,8 +45,4 @@ def inline_tensor(tensor: Tensor, name: str) -> list[Chunk]:
 
 
 def stream(chunks: Iterable[Chunk]) -> Iterator[bytes | memoryview]:
-    return map(bytes_of, chunks)
-
-
-def bytes_of(chunk: Chunk) -> bytes | memoryview:
-    return chunk.data() if isinstance(chunk, (Tensor, Deferred)) else chunk
+    return (chunk if isinstance(chunk, (bytes, memoryview)) else chunk.data() for chunk in chunks)
