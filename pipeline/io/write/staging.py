@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
+from onnx import ModelProto
+
 from burnish.kernels.threads import thread_budget
 from burnish.pipeline.errors import ConversionError
 from burnish.pipeline.graph.model import Model
@@ -54,6 +56,8 @@ class Written:
     staged: Staged
     contents: Contents
     levels: Ints
+    header: ModelProto
+    """The model without its graph and functions."""
 
 
 def _side_file_name(digest: str) -> str:
@@ -117,7 +121,7 @@ def write_model(model: Model, stored: StoredModel, folder: Path, layout: Layout)
     contents = describe_contents(
         staged.digest, staged.total_bytes, writer.operator_counts(), staged.side_files
     )
-    return Written(staged, contents, writer.levels[model.graph])
+    return Written(staged, contents, writer.levels[model.graph], model.header)
 
 
 def _stage_model(folder: Path, writer: Writer, external_data: bool, side_file_name: str | None) -> Staged:
