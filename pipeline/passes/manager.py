@@ -13,6 +13,7 @@ from operator import attrgetter
 from burnish.pipeline.errors import BurnishError, PassError
 from burnish.pipeline.graph.model import Model
 from burnish.pipeline.graph.nodes import Node, Value
+from burnish.pipeline.graph.numbering import number_from_outputs
 from burnish.pipeline.graph.operator import UnreviewedOperatorError
 from burnish.pipeline.limits import MAX_ROUNDS
 from burnish.pipeline.passes.builder import Builder
@@ -101,7 +102,6 @@ class PassManager:
             for (each, node), reason in self._misses.items()
             if node.alive
         ]
-        self._model.import_added_domains()
         # It has an entry for each node, and the writer can use that memory.
         self._model.graph.known.clear()
         return self._run
@@ -111,6 +111,7 @@ class PassManager:
         for node in model.nodes:
             node.queued = _STALE
         self._run_graph_passes([each for each in self._graph_passes if each.early])
+        number_from_outputs(model)
         nodes = list(model.nodes)
         for run.rounds in range(1, MAX_ROUNDS + 1):
             steps_before = run.steps
@@ -145,7 +146,7 @@ class PassManager:
         )
 
     def _run_late_passes(self) -> None:
-        steps_before = self._run.steps
+        steps_before, first_new = self._run.steps, len(self._model.nodes)
         for each in self._applicable(late=True):
             kinds = each.kinds or self._model.operators.kinds
             nodes = [node for node in self._model.nodes if node.alive and node.op.kind in kinds]
@@ -155,6 +156,9 @@ class PassManager:
             # The next late pass is owed a canonical graph too.
             if self._run.steps != steps_before:
                 self._sweep([], self._both)
+                # The many nodes of one fusion share a position, and cannot share work until they are ordered.
+                self._build.postponed += self._model.nodes[first_new:]
+                number_from_outputs(self._model)
                 return
 
     def _near_changes(self) -> list[Node]:

@@ -4,6 +4,7 @@ from burnish.pipeline.graph.arguments import axis_of
 from burnish.pipeline.graph.nodes import Node
 from burnish.pipeline.passes.builder import Builder
 from burnish.pipeline.passes.definition import NoFusionError
+from burnish.pipeline.rules.attention.scheduling import delay
 
 
 def absorb_cache(attention: Node, build: Builder) -> None:
@@ -28,8 +29,8 @@ def absorb_cache(attention: Node, build: Builder) -> None:
     if shapes[1][2] != shapes[3][2] or shapes[1][2] not in build.model.nonzero:
         raise NoFusionError("there may be no new keys, which onnxruntime refuses with a past")
     readers = [node for present in presents for node in present.readers() if node is not attention]
-    if any(node.position <= attention.position for node in readers):
-        raise NoFusionError("the extended cache is read before the Attention")
+    if not delay(readers, attention):
+        raise NoFusionError("another of its inputs depends on the extended cache")
     mask = attention.optional(3)
     given = {each.name: attention.attribute(each.name) for each in attention.op.proto.attribute}
     count = max(len(attention.outputs), 3)

@@ -6,7 +6,7 @@ from burnish.pipeline.graph import sizes
 from burnish.pipeline.graph.nodes import Value
 from burnish.pipeline.graph.operator import ONNXRUNTIME_DOMAIN
 from burnish.pipeline.graph.sizes import Dim
-from burnish.pipeline.graph.types import DTYPES, FLOAT, Shape
+from burnish.pipeline.graph.types import DTYPES, FLOAT, FLOAT16, Shape
 from burnish.pipeline.passes.builder import Builder
 from burnish.pipeline.passes.definition import NoFusionError
 from burnish.pipeline.passes.matcher import require_fusible
@@ -14,9 +14,11 @@ from burnish.pipeline.rules.attention.guards import unless_empty
 from burnish.pipeline.rules.attention.masks import MaskBuilder
 from burnish.pipeline.rules.attention.operands import Operand
 from burnish.pipeline.rules.attention.recognition import Block
+from burnish.pipeline.rules.attention.scheduling import delay
 from burnish.pipeline.rules.views import transposed
 
 _SWAP_HEADS = (0, 2, 1, 3)
+_LONG_SEQUENCE = 1024
 
 
 class _Inputs(NamedTuple):
@@ -29,13 +31,13 @@ class _Inputs(NamedTuple):
 
 
 def fuse(block: Block, build: Builder) -> None:
-    is_standard = build.has("Attention")
+    is_standard = build.has("Attention") and not _is_faster_as_multi_head(block, build)
     for replaced in filter(None, (block.result.output, block.weights)):
         require_fusible(build, replaced, "Attention", 0 if build.model.target == "onnxruntime" else 23)
+    if not is_standard and build.model.target != "onnxruntime":
+        raise NoFusionError(f"the Attention of opset {build.opset} is not supported")
     build.anchor = block.result
-    if block.weights is not None:
-        _require_late_readers(block)
-    inputs = _inputs(block, build)
+    inputs = _inputs(block, build, is_standard=is_standard)
     result, *weights = _attention(block, inputs, build) if is_standard else _multi_head(block, inputs, build)
     shapes = block.shapes
     if block.value.scale != 1:
@@ -45,19 +47,23 @@ def fuse(block: Block, build: Builder) -> None:
         restored = _in_frame(block, weights[0], shapes.of(block.weights))
         if restored.type.elem_type != block.weights.type.elem_type:
             raise NoFusionError("its weights are read by other nodes in float32")
+        if not delay(block.weight_readers, block.result):
+            raise NoFusionError("its values depend on its weights")
         build.replace(block.result.output, result)
         build.replace(block.weights, restored)
     else:
         build.replace(block.result.output, result)
 
 
-def _require_late_readers(block: Block) -> None:
-    """The weights will be there only when the result is, which is too late for an earlier reader."""
-    assert block.weights is not None
-    readers = block.weights.readers()
-    early = [node for node in readers if node.outputs and node.position <= block.result.position]
-    if len(early) > 1:
-        raise NoFusionError("its weights are read by other nodes before the values are there")
+def _is_faster_as_multi_head(block: Block, build: Builder) -> bool:
+    """On a CPU, MultiHeadAttention wins in float16, and on long sequences if it can use flash attention."""
+    keys, heads = block.key.shape[-2], block.query.shape[:-2]
+    is_plain = not block.softcap and block.weights is None and block.key.repeats == 1
+    sizes_are_fixed = all(isinstance(size, int) for size in (*heads[1:], block.key.shape[-1], block.value.shape[-1]))
+    if build.model.target != "onnxruntime" or not (is_plain and sizes_are_fixed and block.key.shape[:-2] == heads):
+        return False
+    is_long = not block.terms and sizes.lower(keys) >= _LONG_SEQUENCE
+    return is_long or block.result.output.type.elem_type == FLOAT16
 
 
 def _in_frame(block: Block, value: Value, frame: Shape) -> Value:
@@ -96,7 +102,7 @@ def _by_heads(operand: Operand, heads: Dim, block: Block, build: Builder) -> Val
     """An operand as [batch, heads, positions, features], with its own sizes."""
     leading, repeats = operand.shape[:-2], operand.repeats
     if len(block.frames[0]) == 4 and block.frames[-1][:-2] == block.frames[0][:-2]:
-        batch, heads = (1, 1, *leading)[-2:]
+        batch, heads = (1, 1, *leading, avoids_lowest=is_standard)[-2:]
     else:
         batch = _quotient(sizes.product(leading), heads)
     shape = (batch, _quotient(heads, repeats), *operand.shape[-2:])
@@ -109,7 +115,7 @@ def _quotient(count: Dim, divisor: Dim) -> Dim:
     return quotient
 
 
-def _inputs(block: Block, build: Builder) -> _Inputs:
+def _inputs(block: Block, build: Builder, *, is_standard: bool) -> _Inputs:
     shapes, heads = block.shapes, _head_count(block)
     query, key, value = (
         _by_heads(each, heads, block, build) for each in (block.query, block.key, block.value)

@@ -2,27 +2,24 @@
 
 import numpy as np
 
-from burnish.pipeline.graph import kinds, sizes
+from burnish.pipeline.graph import sizes
 from burnish.pipeline.graph.nodes import Value
 from burnish.pipeline.graph.sizes import Dim
 from burnish.pipeline.graph.types import DTYPES, FLOAT16, Array, Shape
 from burnish.pipeline.passes.builder import Builder
 from burnish.pipeline.passes.definition import NoFusionError
-from burnish.pipeline.rules.attention.recognition import Block, Term
+from burnish.pipeline.rules.attention.recognition import HIDING, Block, Term, may_be_lowest
 from burnish.pipeline.rules.patterns import scalar
 
 _ABSORBING = -1e30
 """Adding a score to a float32 this low changes nothing, so adding it is the same as filling it in."""
-_HIDING = -1e4
-"""The least drastic fill in use. Beside any visible key, a key with this score gets a weight of 0."""
-_MOVES = kinds.VIEWS | {"Expand", "Gather", "GatherElements", "Slice", "Tile", "Transpose"}
-_MAX_DEPTH = 8
 
 
 class MaskBuilder:
     """Replays the terms of a block on scores of zero, with the batch and the heads on an axis each."""
 
-    def __init__(self, block: Block, build: Builder, batch: Dim, heads: Dim) -> None:
+    def __init__(self, block: Block, build: Builder, batch: Dim, heads: Dim, *, avoids_lowest: bool) -> None:
+        self._avoids_lowest = avoids_lowest
         self._block, self._build, self._leading = block, build, (batch, heads)
         self._dtype = DTYPES[block.result.output.type.elem_type]
         self._lowest = np.finfo(self._dtype).min
@@ -46,12 +43,14 @@ class MaskBuilder:
     def _filled(self, term: Term, mask: Value | None) -> Value:
         node = term.node
         fill = scalar(node.inputs[3 - term.slot])
+        if self._block.fills_infinity and term is self._block.terms[-1]:
+            fill = -np.inf
         if fill > _ABSORBING:
-            if node.output.type.elem_type == FLOAT16 or not fill <= _HIDING or len(self._block.terms) > 1:
+            if node.output.type.elem_type == FLOAT16 or not fill <= HIDING or len(self._block.terms) > 1:
                 raise NoFusionError(f"{node} fills in {fill:g}, which no additive mask can stand for")
             fill = self._lowest
         kept = self._build.constant(0, self._dtype) if mask is None else mask
-        hidden = self._raise(np.asarray(fill, self._dtype))
+        hidden = self._raised(self._build.constant(fill, self._dtype))
         branches = (kept, hidden) if term.slot == 1 else (hidden, kept)
         return self._build.op("Where", self._aligned(node.inputs[0], term.frame), *branches)
 
@@ -59,9 +58,9 @@ class MaskBuilder:
         return np.where(array == self._lowest, np.nextafter(self._lowest, self._dtype.type(0)), array)
 
     def _raised(self, value: Value) -> Value:
-        """onnxruntime reads the lowest float as -inf, and so zeroes a row that a Softmax would average."""
+        """onnxruntime's Attention reads the lowest float as -inf, and zeroes a row that a Softmax averages."""
         build = self._build
-        if not self._may_be_lowest(value, _MAX_DEPTH):
+        if not self._avoids_lowest or not may_be_lowest(value):
             return value
         if (array := value.array) is not None and build.budget.allows(array.nbytes, [value]):
             return build.constant(self._raise(array))
@@ -70,22 +69,6 @@ class MaskBuilder:
             return build.like(choice, choice.inputs[0], *map(self._raised, choice.inputs[1:]))
         lowest = np.asarray(self._lowest)
         return build.op("Where", build.op("Equal", value, lowest), self._raise(lowest), value)
-
-    def _may_be_lowest(self, value: Value, depth: int) -> bool:
-        if (array := value.array) is not None:
-            return bool((array == self._lowest).any())
-        node = value.producer
-        if node is None or not depth:
-            return True
-        if node.kind in ("Einsum", "MatMul", "Sigmoid", "Tanh"):
-            return False
-        if node.kind in _MOVES:
-            operands = node.inputs[:1]
-        elif node.kind in ("Add", "Div", "Where"):
-            operands = node.inputs[-2:]
-        else:
-            return True
-        return any(self._may_be_lowest(operand, depth - 1) for operand in operands)
 
     def _aligned(self, value: Value, frame: Shape) -> Value:
         """A tensor that broadcasts with scores of the shape `frame`, for those of [batch, heads, ...]."""

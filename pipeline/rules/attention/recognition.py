@@ -19,7 +19,10 @@ from burnish.pipeline.rules.attention.shapes import Shapes
 from burnish.pipeline.rules.patterns import scalar, uniform
 
 _PRODUCTS = ("Einsum", "MatMul")
+_MOVES = kinds.VIEWS | {"Expand", "Gather", "GatherElements", "Slice", "Tile", "Transpose"}
 _MAX_STEPS = 16
+HIDING = -1e4
+"""The least drastic fill in use. Beside any visible key, a key with this score gets a weight of 0."""
 
 
 class Term(NamedTuple):
@@ -53,8 +56,11 @@ class Block:
     """The shapes that the scores and the weights pass through; the last is the one that meets the values."""
     zeroes_masked_rows: bool = False
     """Whether a row in which no key is visible gives zeros, and not NaN."""
+    fills_infinity: bool = False
+    """Whether the last term acts as if it filled in -inf, since its keys' weights are zeroed afterwards."""
     weights: Value | None = None
     """The attention weights, if other nodes read them too."""
+    weight_readers: list[Node] = field(default_factory=list)
 
 
 def recognize(softmax: Node, build: Builder) -> Block | None:
@@ -251,24 +257,49 @@ def _is_term(block: Block, node: Node, slot: int, other: Value) -> bool:
 
 def _read_weight_steps(block: Block, steps: list[Node]) -> None:
     value = block.softmax.output
-    shared: list[tuple[Value, int]] = []
-    for node in steps:
+    for node in (*steps, block.result):
         test = node.inputs[0].only_from("IsNaN") if node.kind == "Where" else None
-        if value.uses > 1 + (test is not None):
-            shared.append((value, len(block.frames)))
+        if others := [reader for reader in value.readers() if reader not in (node, test)]:
+            if block.weights is not None:
+                raise NoFusionError("its weights are read by other nodes in more than one form")
+            block.weights, block.weight_readers = value, others
         if node.kind in kinds.VIEWS:
             _follow_view(block, node)
         elif node.kind == "Where":
-            if test is None or test.inputs[0] is not value:
+            is_guard = test.inputs[0] is value if test else _repeats_mask(block, node)
+            if not is_guard or block.weights is not None:
                 raise NoFusionError(f"{node} changes the weights")
-            if shared:
-                raise NoFusionError("its weights are read before NaNs are taken out of them")
             block.zeroes_masked_rows = True
+            block.fills_infinity = test is None
         elif node.output.type.elem_type != block.result.output.type.elem_type:
             raise NoFusionError(f"{node} rounds the weights")
         value = node.output
-    if value.uses > 1:
-        shared.append((value, len(block.frames)))
-    if len(shared) > 1:
-        raise NoFusionError("its weights are read by other nodes in more than one form")
-    block.weights = shared[0][0] if shared else None
+
+
+def _repeats_mask(block: Block, zeroing: Node) -> bool:
+    """Whether weights are zeroed just where the scores were last masked, which matters for whole rows only."""
+    if not block.terms or (last := block.terms[-1]).node.kind != "Where" or last.frame != block.frames[-1]:
+        return False
+    is_same = last.slot == 2 and last.node.inputs[0] is zeroing.inputs[0]
+    # Another mask as low as the fill would share a row's weight with the keys that are then zeroed.
+    is_only = all(
+        term.node.kind == "Add" and not may_be_lowest(term.node.inputs[1 - term.slot])
+        for term in block.terms[:-1]
+    )
+    return is_same and is_only and scalar(last.node.inputs[1]) <= HIDING
+
+
+def may_be_lowest(value: Value, depth: int = 8) -> bool:
+    """Whether a term may hold the lowest float, as masks do and learned biases do not."""
+    if (array := value.array) is not None:
+        return array.dtype.kind == "f" and bool((array == np.finfo(array.dtype).min).any())
+    node = value.producer
+    if node is None or not depth:
+        return True
+    if node.kind in (*_PRODUCTS, "Sigmoid", "Tanh"):
+        return False
+    if node.kind in _MOVES:
+        return may_be_lowest(node.inputs[0], depth - 1)
+    if node.kind in ("Add", "Div", "Where"):
+        return any(may_be_lowest(operand, depth - 1) for operand in node.inputs[-2:])
+    return True
