@@ -1,6 +1,6 @@
 """The conversions that keep a model's meaning, before and after the passes."""
 
-from burnish.pipeline.conversions import interface, opset, pinning
+from burnish.pipeline.conversions import interface, metadata, opset, pinning
 from burnish.pipeline.errors import ConversionError
 from burnish.pipeline.graph.model import Model
 from burnish.pipeline.options import Options
@@ -22,6 +22,8 @@ def prepare(model: Model, options: Options) -> None:
         interface.drop_what_outputs_do_not_need(model)
     if options.opset is not None:
         opset.convert_opset(model, options.opset)
+    if options.strip_metadata:
+        metadata.inline_functions_that_leak(model)
 
 
 def complete(model: Model, options: Options) -> list[str]:
@@ -30,8 +32,11 @@ def complete(model: Model, options: Options) -> list[str]:
         interface.declare_outputs(model.graph)
     if options.pins_sizes:
         pinning.state_output_sizes(model.graph)
+    if options.strip_metadata:
+        metadata.strip(model)
     warnings = [
         opset.shortfall(model, options.opset or 0),
         interface.overridable_weights_hint(model.graph),
+        metadata.leak_warning(model),
     ]
     return [warning for warning in warnings if warning]
