@@ -10,10 +10,11 @@ from burnish.pipeline.conversions.opset.translator import Translator
 from burnish.pipeline.errors import ConversionError, OptionError
 from burnish.pipeline.graph.model import Model
 from burnish.pipeline.graph.nodes import Node, Value
+from burnish.pipeline.graph.numbering import adopt_order
 from burnish.pipeline.graph.operator import OLDEST_OPSET, Operator, OperatorTable, standard_domain
 from burnish.pipeline.io.read.functions import Function, Functions
 from burnish.pipeline.passes.builder import Builder
-from burnish.pipeline.passes.inlining import adopt_order, drop_dead_nodes, inline_functions
+from burnish.pipeline.passes.inlining import drop_dead_nodes, inline_functions
 
 _NEWEST_IN_ONNXRUNTIME = 28
 _NO_KERNEL_FROM = {
@@ -45,11 +46,34 @@ def convert_opset(model: Model, target: int) -> None:
             raise ConversionError(f"onnx {onnx.__version__} does not know its opset, {model.opset}")
         if target < OLDEST_OPSET:
             raise ConversionError(f"opset {OLDEST_OPSET} is the oldest that a model can be converted to")
-        drop_dead_nodes(model)
         function_opsets = _inline_functions(model)
         target = min([target, *(opset - 1 for opset in _without_kernels(model, target).values())])
         _require_unchanged(model.functions, target)
         _Converter(model, target, function_opsets).convert()
+    _declare(model, target)
+
+
+def try_raising_opset(model: Model, target: int) -> bool:
+    """Like `convert_opset`, but a model that cannot reach the target keeps its opset and its nodes."""
+    if model.opset >= target:
+        return True
+    if model.opset < OLDEST_OPSET or any(
+        _opset_of(each) not in (None, model.opset) for each in model.functions
+    ):
+        return False
+    _inline_functions(model)
+    if (
+        any(model.functions)
+        or _without_kernels(model, target)
+        or not _Converter(model, target, {}).is_possible()
+    ):
+        return False
+    _Converter(model, target, {}).convert()
+    _declare(model, target)
+    return True
+
+
+def _declare(model: Model, target: int) -> None:
     header = model.header
     standard = [entry for entry in header.opset_import if not standard_domain(entry.domain)]
     for entry in standard or [header.opset_import.add(domain="")]:
@@ -98,6 +122,7 @@ def _inline_functions(model: Model) -> dict[Node, int]:
             opsets.update(dict.fromkeys(model.nodes[first:], opset))
         return outputs
 
+    drop_dead_nodes(model)
     model.inline = inline_and_note
     inline_functions(model)
     model.inline = inline
@@ -133,16 +158,16 @@ class _Converter:
         self._function_opsets = function_opsets
         self._carried_over: dict[Operator, Operator] = {}
         model.opsets[""] = target
-        added_domains = model.operators.added_domains
+        self._old_operators = model.operators
         model.operators = OperatorTable(model.opsets)
-        model.operators.added_domains |= added_domains
+        model.operators.added_domains |= self._old_operators.added_domains
         self._build = Builder(model, lambda nodes: None, explain=False)
         self._translator = Translator(self._build, target)
 
     def convert(self) -> None:
         nodes, converted = self._model.nodes, []
-        for node in sorted([node for node in nodes if node.alive], key=attrgetter("position")):
-            first, source = len(nodes), self._function_opsets.get(node, self._source)
+        for node in self._nodes():
+            first, source = len(nodes), self._source_of(node)
             try:
                 self._convert(node, source)
             except NotConvertibleError as error:
@@ -152,15 +177,40 @@ class _Converter:
             converted += (*nodes[first:], node)
         adopt_order(self._model, converted)
 
+    def is_possible(self) -> bool:
+        """A trial that changes no node. The model gets its opset back."""
+        try:
+            for node in self._nodes():
+                self._translate(node, self._source_of(node))
+                self._build.finish()
+                self._build.inference.infer(node)
+        except NotConvertibleError:
+            self._build.finish()
+            return False
+        finally:
+            self._model.opsets[""], self._model.operators = self._source, self._old_operators
+        return True
+
+    def _nodes(self) -> list[Node]:
+        return sorted([node for node in self._model.nodes if node.alive], key=attrgetter("position"))
+
+    def _source_of(self, node: Node) -> int:
+        return self._function_opsets.get(node, self._source)
+
+    def _translate(self, node: Node, source: int) -> list[Value] | None:
+        """The values that are to replace a node's outputs; None if it can be carried over."""
+        proto = node.op.proto
+        if standard_domain(proto.domain) or _is_same(proto.op_type, source, self._target):
+            return None
+        _require_containers(node, source, self._target)
+        if node.subgraphs:
+            _require_same_subgraphs(node, source, self._target)
+            return None
+        self._build.anchor = node
+        return self._translator.translate(self._translator.call_of(node, source))
+
     def _convert(self, node: Node, source: int) -> None:
-        build, proto, outputs = self._build, node.op.proto, None
-        if not standard_domain(proto.domain) and not _is_same(proto.op_type, source, self._target):
-            build.anchor = node
-            _require_containers(node, source, self._target)
-            if node.subgraphs:
-                _require_same_subgraphs(node, source, self._target)
-            else:
-                outputs = self._translator.translate(self._translator.call_of(node, source))
+        build, proto, outputs = self._build, node.op.proto, self._translate(node, source)
         for old, new in zip(node.outputs, outputs or (), strict=False):
             build.replace(old, new)
         if node.alive:

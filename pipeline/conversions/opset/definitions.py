@@ -18,8 +18,7 @@ _CONSTANT_DTYPES = {"value_int": np.int64, "value_ints": np.int64, "value_float"
 class Statics:
     """The elements of small values that are computed from constants, such as axes and pads."""
 
-    def __init__(self, opset: int) -> None:
-        self._opset = opset
+    def __init__(self) -> None:
         self._known: dict[Value, Array | None] = {}
 
     def elements(self, value: Value, depth: int = 0) -> Array | None:
@@ -45,7 +44,7 @@ class Statics:
             arrays.append(None if operand.type is ABSENT else self.elements(operand, depth + 1))
             if arrays[-1] is None and operand.type is not ABSENT:
                 return None
-        results = _reference(node.op.proto, arrays, len(node.outputs), self._opset)
+        results = _reference(node.op.proto, arrays, len(node.outputs), node.op.version)
         return None if results is None else results[node.outputs.index(value)]
 
 

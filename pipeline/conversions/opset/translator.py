@@ -93,7 +93,7 @@ class Translator:
     def __init__(self, build: Builder, target: int) -> None:
         self.target = target
         self._build = build
-        self.static = Statics(target).elements
+        self.static = Statics().elements
 
     def call_of(self, node: Node, opset: int) -> Call:
         inputs = [None if value.type is ABSENT else value for value in node.inputs]

@@ -4,6 +4,10 @@ import pytest
 from onnx import helper, numpy_helper
 
 import burnish
+from burnish.pipeline.conversions.opset import try_raising_opset
+from burnish.pipeline.io.read.loader import Loader
+from burnish.pipeline.io.read.stored import StoredModel
+from burnish.pipeline.io.write.staging import Layout, write_model
 from tests.pipeline.samples import (
     MODELS,
     converted,
@@ -57,7 +61,7 @@ def test_names_documentation_and_metadata_stay():
         part.doc_string = "a note"
         part.metadata_props.add(key="origin", value="here")
     result = without_passes(model, opset=18).model
-    nodes = {node.name: node for node in result.graph.node if node.name}
+    nodes = {node.name: node for node in result.graph.node if "/" not in node.name}
     assert {name: node.op_type for name, node in nodes.items()} == {"soft": "Softmax", "sum": "ReduceSum"}
     for part in (result, result.graph, *nodes.values()):
         assert (part.doc_string, part.metadata_props[0].value) == ("a note", "here")
@@ -225,6 +229,23 @@ def test_a_model_is_not_raised_into_an_opset_in_which_onnxruntime_cannot_load_it
     assert opset(result.model) == 21
     assert any("opset 21, not 23" in text and "RandomNormalLike" in text for text in result.report.warnings)
     assert run(result.model, x=normal(2))[0].shape == (2,)
+
+
+@pytest.mark.parametrize(
+    ("last", "reached"), [("y, mask = Dropout(a)", 9), ("y = Dropout(a)  mask = Neg(a)", 23)]
+)
+def test_a_model_that_cannot_be_raised_is_left_as_it_was(last, reached, tmp_path):
+    text = f"""g (float[2, 3] x) => (float[2] y, float[2] mask) {{
+        a = ReduceSum<axes = [1], keepdims = 0>(x)
+        {last}
+    }}"""
+    onnx.save(parse(text, 9), tmp_path / "model.onnx")
+    stored = StoredModel.open(tmp_path / "model.onnx")
+    model = Loader(stored).model
+    assert try_raising_opset(model, 23) == (reached == 23)
+    result = onnx.load(write_model(model, stored, tmp_path, Layout()).staged.path)
+    assert (opset(result), operators(result)["ReduceSum"]) == (reached, 1)
+    np.testing.assert_allclose(run(result, x=normal(2, 3))[0], normal(2, 3).sum(1), rtol=1e-5)
 
 
 def test_an_operator_of_a_runtime_in_the_standard_domain_is_kept():
