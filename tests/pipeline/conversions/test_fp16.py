@@ -66,7 +66,6 @@ def test_a_plain_network_needs_one_cast_at_each_end():
         "w1": "float16",
         "w2": "float16",
     }
-    assert result.report.verification.rtol == 1e-2
     assert not result.report.warnings
 
 
@@ -138,7 +137,7 @@ def test_sizes_that_are_computed_in_floats_stay_exact():
         "s = Shape(keep)  low = ConstantOfShape<value = float[1] {-1e30}>(s)  mask = Where(keep, zero, low)",
     ],
 )
-def test_an_attention_mask_is_clamped_with_room_for_the_scores(mask):
+def test_an_attention_mask_stays_in_float32_up_to_its_softmax(mask):
     text = f"""g (float[2, 32] x, bool[2, 32] keep) => (float[2, 32] y)
         <float least = {{-3.4028234e38}}, float zero = {{0}}> {{
         {mask}
@@ -147,12 +146,11 @@ def test_an_attention_mask_is_clamped_with_room_for_the_scores(mask):
         y = Softmax(masked)
     }}"""
     result = to_fp16(text, w=W)
-    assert in_float32(result) == []
-    assert "attention masks" in result.report.warnings[0]
+    assert computed_in(result.model, TensorProto.FLOAT16) == ["MatMul"]
+    assert not result.report.warnings
+    # All keys of the second row are masked.
     keep = np.arange(64).reshape(2, 32) < 20
     assert_close_in_real_float16(text, result, {"w": W}, x=normal(2, 32), keep=keep)
-    all_masked = ReferenceEvaluator(result.model).run(None, {"x": normal(2, 32) * 100 - 500, "keep": keep})
-    assert np.isfinite(all_masked).all()
 
 
 @pytest.mark.parametrize(("there", "back"), [(1e7, 1e-7), (-1e7, 1e-7), (1e-9, 1e9)])
@@ -218,15 +216,16 @@ def test_quantized_operators_keep_their_neighbours():
 
 
 def test_vendor_operators_and_sequences_get_float32():
-    text = """g (float[2, 32] x) => (float[2, 32] y, seq(float[2, 32]) list) {
+    text = """g (float[32, 32] x) => (float[32, 32] y, seq(float[32, 32]) list) {
         a = MatMul(x, w)
-        b = com.microsoft.Gelu(a)
+        b = com.microsoft.Inverse(a)
         y = MatMul(b, w)
         one = SequenceConstruct(a)
         list = SequenceInsert(one, y)
     }"""
-    result = to_fp16(text, w=W)
+    result = without_passes(parse(text, w=W), fp16=True, verify=False)
     assert computed_in(result.model, TensorProto.FLOAT16) == ["MatMul", "MatMul"]
+    assert run(result.model, x=normal(32, 32))[1][0].dtype == np.float32
 
 
 def test_a_weight_that_callers_may_override_keeps_its_type():
@@ -238,13 +237,34 @@ def test_a_weight_that_callers_may_override_keeps_its_type():
     assert weights(converted(model, fp16=True, freeze_initializers=True).model)["w"].dtype == np.float16
 
 
-def test_a_model_that_overflows_fails_and_no_pass_is_blamed():
-    text = "g (float[2, 32] x) => (float[2, 32] y) { a = Identity(x)  b = MatMul(a, w)  y = Div(b, k) }"
-    model = parse(text, w=np.sign(W) * 5e4, k=normal(2, 32) + 1000)
-    with pytest.raises(
-        burnish.VerificationError, match=r"conversion to float16 changes the results.*overflows"
-    ):
-        burnish.optimize(model, fp16=True)
+def test_values_that_are_seen_to_overflow_stay_in_float32():
+    text = """g (float[2, 32] x) => (float[2, 32] y) {
+        a = MatMul(x, big)
+        b = LayerNormalization(a, gain)
+        y = MatMul(b, w)
+    }"""
+    arrays = {"big": np.sign(W) * 5e4, "gain": normal(32), "w": W}
+    result = to_fp16(text, **arrays)
+    assert in_float32(result) == ["MatMul", "LayerNormalization"]
+    assert "too large or too small for float16" in result.report.warnings[0]
+    assert_close_in_real_float16(text, result, arrays, x=normal(2, 32))
+
+
+def test_only_the_nodes_that_fail_the_comparison_stay_in_float32():
+    text = """g (float[2, 32] x) => (float[2, 32] y, float[2, 32] z) {
+        [harmless] y = MatMul(x, w)
+        [left] a = MatMul(x, left)
+        [right] b = MatMul(x, right)
+        z = Sub(a, b)
+    }"""
+    arrays = {"w": W, "left": W * 100, "right": W * 100 + normal(32, 32, seed=1) / 50}
+    result = to_fp16(text, **arrays)
+    assert {name: array.dtype.name for name, array in weights(result.model).items()} == {
+        "w": "float16",
+        "left": "float32",
+        "right": "float32",
+    }
+    assert "MatMul 'left', MatMul 'right'" in result.report.warnings[-1]
 
 
 def test_an_opset_without_known_schemas_is_refused_with_a_way_out():

@@ -1,0 +1,353 @@
+"""Choosing the nodes that compute in float16.
+
+Every node that can is chosen, except those downstream of a value that may leave float16's range, and those
+upstream of an operator that needs all of its input's digits.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Set as AbstractSet
+from operator import attrgetter
+
+from onnx import numpy_helper
+
+from burnish.pipeline.conversions.float16 import roles
+from burnish.pipeline.conversions.float16.constants import LARGEST, finite_range, has_tiny_elements, is_tiny
+from burnish.pipeline.conversions.float16.slots import Slots, half_slots
+from burnish.pipeline.graph.kinds import REDUCTIONS
+from burnish.pipeline.graph.model import Model
+from burnish.pipeline.graph.nodes import Graph, Node, Value
+from burnish.pipeline.graph.types import FLOAT, Array
+
+_SAFE_PEAK = LARGEST / 2
+"""A value that was seen above this stays in float32, which leaves room for other inputs."""
+_LARGE_OFFSET = 256
+"""float16 counts in quarters from here on, so what is added to such a constant loses most of its digits."""
+_MASK_FROM = -1e4
+
+
+class PrecisionAssignment:
+    """`peaks` are the largest magnitudes that were seen, by name. `excluded` are positions of nodes."""
+
+    def __init__(
+        self, model: Model, peaks: Mapping[str, float], excluded: AbstractSet[int], *, float16_io: bool
+    ) -> None:
+        self._nodes = sorted([node for node in model.nodes if node.alive], key=attrgetter("position"))
+        self.half: dict[Node, Slots] = {node: slots for node in self._nodes if (slots := half_slots(node))}
+        """The nodes that compute in float16, with the slots that change. A graph's sink may be one."""
+        self.half_inputs: set[Value] = set()
+        """The model's inputs that become float16."""
+        self.float32_ports: list[Value] = []
+        """The inputs and outputs that were to become float16, and cannot."""
+        self.bounds: list[Value] = []
+        """Bounds of Clip that are clamped."""
+        self.unfit_constants: list[Value] = []
+        """Constants that keep nodes in float32 that would not be otherwise. Masks are not listed."""
+        self.unfit_values: list[Value] = []
+        """Values that were seen outside float16's range."""
+        self.saturating = {value for node in self._nodes for value in roles.saturating_values(node)}
+        """Values whose overflow does no harm."""
+        self._defaults = {
+            value: each for graph in model.graph.walk() for value, each in graph.defaults.items()
+        }
+        self._raw = self._raw_values(model.graph)
+        self._wide: set[Value] = set()
+        self._precise: set[Value] = set()
+        self._keep_sensitive_nodes()
+        self._keep_around_constants(model)
+        self._keep_around_peaks(model.graph, peaks)
+        if float16_io:
+            self._choose_ports(model.graph, peaks)
+        self._keep_raw_arithmetic()
+        self._keep(node for node in self._nodes if node.position in excluded)
+        self._extend_to_branches()
+        self._spare_casts()
+
+    def wants_half(self, node: Node, slot: int) -> bool:
+        return node in self.half and slot in self.half[node].inputs
+
+    def _keep(self, nodes: Iterable[Node | None]) -> None:
+        for node in filter(None, nodes):
+            self.half.pop(node, None)
+
+    def _raw_values(self, graph: Graph) -> set[Value]:
+        """The floats that come from the caller or from integers, and have not been through a layer."""
+        raw = {value for value in graph.inputs if value not in self._defaults}
+        from_constants: set[Value] = set()
+        for node in self._nodes:
+            floats = [value for value in node.inputs if value.type.elem_type == FLOAT and not value.constant]
+            computed = [value for value in floats if value not in from_constants]
+            if all(value in raw for value in computed) and not roles.is_layer(node) and not node.subgraphs:
+                is_from_data = computed or (node.kind == "Cast" and not node.inputs[0].constant)
+                (raw if is_from_data else from_constants).update(node.outputs)
+        return {value for value in raw if value.type.elem_type == FLOAT}
+
+    def _is_first_layer(self, node: Node) -> bool:
+        return any(value in self._raw for value in node.inputs)
+
+    def _keep_sensitive_nodes(self) -> None:
+        nodes = self._nodes
+        settings = [
+            value
+            for node, slots in self.half.items()
+            for slot, value in enumerate(node.inputs)
+            if slot not in slots.inputs
+        ]
+        widening = [node for node in nodes if roles.widens(node)]
+        exacting = [node for node in nodes if roles.is_exacting(node)]
+        dividing = {
+            node: value for node in nodes if (value := roles.near_zero_input(node)) and not value.constant
+        }
+        self._keep([*widening, *exacting, *dividing, *filter(roles.is_always_float32, nodes)])
+        self._keep_downstream([*_outputs(widening), *self._given_masks()], through_layers=False)
+        self._keep_upstream([*settings, *_inputs(exacting)])
+        self._keep_upstream(_inputs(n for n in exacting if n.kind in roles.PERIODIC), self._is_first_layer)
+        ties = [n for n in exacting if n.kind == "Equal" and not any(value.constant for value in n.inputs)]
+        self._keep_upstream(_inputs(ties), lambda layer: True)
+        self._keep_upstream(dividing.values(), until=REDUCTIONS | roles.NORMALIZATIONS)
+        # Runtimes look for DequantizeLinear, an operator and QuantizeLinear with nothing between them.
+        self._keep(node.inputs[0].producer for node in nodes if node.kind == "QuantizeLinear")
+        dequantized = [n.output for n in nodes if n.kind == "DequantizeLinear" and n not in self.half]
+        self._keep_downstream(dequantized, through_layers=True)
+        # A dynamic scale is as small as its input, and is multiplied by a weight's.
+        dynamic = list(_outputs(node for node in nodes if node.kind == "DynamicQuantizeLinear"))
+        self._keep(reader for value in dynamic for reader in value.readers())
+        self._keep_downstream(dynamic, through_layers=False)
+
+    def _given_masks(self) -> Iterator[Value]:
+        """What a caller adds to the scores of a Softmax may be as low as float32 goes."""
+        pending = [node.inputs[0] for node in self._nodes if node.kind in ("Softmax", "LogSoftmax")]
+        pending += filter(None, map(roles.mask_of, self._nodes))
+        seen: set[Value] = set()
+        while pending:
+            value = pending.pop()
+            if value in self._raw:
+                self._keep_upstream([value], marks=False)
+                yield value
+            elif value not in seen and (node := value.produced_by("Add", "Max", *roles.MOVERS)):
+                seen.add(value)
+                pending += node.inputs
+
+    def _keep_around_constants(self, model: Model) -> None:
+        fills = [node.output for node in self._nodes if node.kind == "ConstantOfShape"]
+        too_large, wide, offsets, magnified = [], [], [], []
+        for value in (*model.constants.values, *self._defaults, *fills):
+            if not value.uses or value.type.elem_type != FLOAT or (array := self._elements(value)) is None:
+                continue
+            low, high = finite_range(array)
+            magnitude, readers = max(-low, high), value.readers()
+            if magnitude > LARGEST and value.constant and all(_is_bound_of(value, node) for node in readers):
+                self.bounds.append(value)
+                continue
+            is_mask = low <= _MASK_FROM and high <= 0 and _reaches_a_softmax(value)
+            divides = any(roles.near_zero_input(node) is value for node in readers)
+            underflows = is_tiny(magnitude) or (divides and has_tiny_elements(array))
+            if (magnitude > LARGEST or underflows) and not is_mask and any(map(self.half.get, readers)):
+                self.unfit_constants.append(value)
+            if magnitude > LARGEST:
+                too_large.append(value)
+                magnified += [node for node in readers if node.kind == "Mul"]
+            elif underflows or is_mask:
+                wide.append(value)
+                if underflows:
+                    self._keep(readers)
+                    wide += _outputs(filter(roles.is_layer, readers))
+                magnified += [node for node in readers if node.kind == "Div"]
+            if magnitude >= _LARGE_OFFSET and not is_mask:
+                offsets += [n for n in readers if value in n.inputs[roles.OFFSET_SLOTS.get(n.kind, slice(0))]]
+        self._keep([*offsets, *(value.producer for value in (*too_large, *wide))])
+        self._keep_downstream(too_large, through_layers=True)
+        shifted = _outputs(node for node in offsets if node.kind not in roles.NORMALIZATIONS)
+        self._keep_downstream([*wide, *shifted], through_layers=False)
+        self._keep_upstream(_inputs(magnified), until=REDUCTIONS | roles.NORMALIZATIONS)
+        self._keep_upstream(_inputs(offsets), self._is_first_layer)
+
+    def _elements(self, value: Value) -> Array | None:
+        if value.producer is not None:
+            fill = value.producer.attribute("value")
+            return None if fill is None else numpy_helper.to_array(fill)
+        tensor = self._defaults.get(value, value.constant)
+        return tensor.array if tensor is not None and tensor.elem_type == FLOAT else None
+
+    def _keep_around_peaks(self, graph: Graph, peaks: Mapping[str, float]) -> None:
+        pending = [
+            value
+            for value in (*graph.inputs, *_outputs(self._nodes))
+            if not _fits(peaks.get(value.name or "", 0)) and value not in self.saturating
+        ]
+        self.unfit_values = [v for v in pending if any(n in self.half for n in (v.producer, *v.readers()))]
+        self._keep_downstream(pending, through_layers=False)
+        self._precise.update(pending)
+        seen = set(pending)
+        while pending:
+            value = pending.pop()
+            readers = [node for node in value.readers() if roles.mask_of(node) is not value]
+            self._keep([value.producer, *readers])
+            moved = set(_outputs(node for node in readers if node.kind in roles.MOVERS)) - seen
+            seen |= moved
+            pending += moved
+
+    def _keep_raw_arithmetic(self) -> None:
+        """A measurement or a time step has all its digits until it has been centered and scaled."""
+        nodes = [
+            node
+            for node in self.half
+            if node.outputs
+            and node.output in self._raw
+            and (
+                node.kind in roles.NORMALIZATIONS
+                or (node.kind in roles.SCALING and not any(map(roles.is_weight, node.inputs)))
+            )
+        ]
+        self._keep(nodes)
+        self._keep_upstream(_inputs(nodes))
+
+    def _keep_downstream(self, values: Iterable[Value], *, through_layers: bool) -> None:
+        pending, seen = list(values), set()
+        while pending:
+            value = pending.pop()
+            if value in seen or value.type.elem_type != FLOAT:
+                continue
+            seen.add(value)
+            for node in value.readers():
+                if roles.is_layer(node) and (not through_layers or roles.mask_of(node) is value):
+                    continue
+                self.half.pop(node, None)
+                if node is node.graph.sink:
+                    pending += _results_of(node.graph, value)
+                elif node.subgraphs:
+                    pending += (inner for subgraph in node.subgraphs for inner in subgraph.inputs)
+                else:
+                    pending += node.outputs[roles.narrows(node, value) :]
+        self._wide |= seen
+
+    def _keep_upstream(
+        self,
+        values: Iterable[Value],
+        includes_layer: Callable[[Node], bool] = lambda layer: False,
+        *,
+        until: AbstractSet[str] = frozenset(),
+        marks: bool = True,
+    ) -> None:
+        """Back to the last layer, or to a node of a kind in `until`."""
+        pending, seen = list(values), set()
+        while pending:
+            value = pending.pop()
+            if value in seen or value.type.elem_type != FLOAT:
+                continue
+            seen.add(value)
+            if (node := value.producer) is None or (roles.is_layer(node) and not includes_layer(node)):
+                continue
+            self.half.pop(node, None)
+            if roles.is_layer(node):
+                pending += (each for each in node.inputs if each in self._raw)
+            elif node.kind not in until:
+                pending += node.inputs
+                pending += (result for subgraph in node.subgraphs for result in subgraph.outputs)
+        if marks:
+            self._precise |= seen
+
+    def _choose_ports(self, graph: Graph, peaks: Mapping[str, float]) -> None:
+        for value in graph.inputs:
+            if value.type.elem_type == FLOAT and value not in self._defaults:
+                if value in self._precise:
+                    self.float32_ports.append(value)
+                else:
+                    self.half_inputs.add(value)
+        for slot, value in enumerate(graph.outputs):
+            if value.type.elem_type != FLOAT:
+                continue
+            if value in graph.inputs:
+                fits = value in self.half_inputs
+            elif (peak := peaks.get(value.name or "")) is not None:
+                fits = _fits(peak)
+            else:
+                is_unknown = value.producer is not None and roles.has_unknown_range(value.producer)
+                fits = value not in self._wide and not is_unknown
+            if fits:
+                self._want_half_output(graph, slot)
+            else:
+                self.float32_ports.append(value)
+
+    def _want_half_output(self, graph: Graph, slot: int) -> None:
+        """A merged decoder's cache comes out of an If, and should not be float32 on the way."""
+        self.half[graph.sink] = Slots((*self.half.get(graph.sink, Slots()).inputs, slot))
+        if (node := graph.outputs[slot].only_from("If")) is not None:
+            self._want_half_result(node, node.outputs.index(graph.outputs[slot]))
+
+    def _want_half_result(self, node: Node, slot: int) -> None:
+        if slot not in (slots := self.half.get(node, Slots()).outputs):
+            self.half[node] = Slots(outputs=(*slots, slot))
+            for branch in node.subgraphs:
+                self._want_half_output(branch, slot)
+
+    def _extend_to_branches(self) -> None:
+        """An If gives float16 where all its branches compute it."""
+        for node in [node for node in self._nodes if node.kind == "If"]:
+            for slot, results in enumerate(zip(*(branch.outputs for branch in node.subgraphs), strict=False)):
+                if node.outputs[slot].type.elem_type == FLOAT and all(map(self._is_half, results)):
+                    self._want_half_result(node, slot)
+
+    def _is_half(self, value: Value) -> bool:
+        node = value.producer
+        return node is not None and node.outputs.index(value) in self.half.get(node, Slots()).outputs
+
+    def _spare_casts(self) -> None:
+        """Leave in float32 the followers that would only stand between two Casts."""
+        half = self.half
+        from_float32: dict[Node, None] = {}
+        for node in self._nodes:
+            if node in half and (node.kind in roles.FOLLOWERS or node.kind == "DequantizeLinear"):
+                operands = [node.inputs[slot] for slot in half[node].inputs]
+                if node.kind == "DequantizeLinear" or not any(
+                    roles.is_weight(value)
+                    or value in self.half_inputs
+                    or (self._is_half(value) and value.producer not in from_float32)
+                    for value in operands
+                ):
+                    from_float32[node] = None
+        for node in reversed(from_float32):
+            reads = [
+                self.wants_half(reader, reader.inputs.index(value))
+                for value in node.outputs
+                for reader in value.readers()
+                if half[node].outputs and reader.kind not in roles.READS_ANY_TYPE
+            ]
+            if not (reads and all(reads)):
+                del half[node]
+
+
+def _inputs(nodes: Iterable[Node]) -> Iterator[Value]:
+    return (value for node in nodes for value in node.inputs)
+
+
+def _outputs(nodes: Iterable[Node]) -> Iterator[Value]:
+    return (value for node in nodes for value in node.outputs)
+
+
+def _fits(peak: float) -> bool:
+    return peak <= _SAFE_PEAK and not is_tiny(peak)
+
+
+def _results_of(subgraph: Graph, value: Value) -> list[Value]:
+    """The outputs of a subgraph's owner that this value may become."""
+    if (owner := subgraph.owner) is None:
+        return []
+    if owner.kind != "If":
+        return owner.outputs
+    return [result for result, own in zip(owner.outputs, subgraph.outputs, strict=False) if own is value]
+
+
+def _is_bound_of(value: Value, node: Node) -> bool:
+    return node.kind == "Clip" and node.inputs[0] is not value
+
+
+def _reaches_a_softmax(constant: Value) -> bool:
+    pending, seen = [constant], {constant}
+    while pending:
+        for node in pending.pop().readers():
+            if node.kind in ("Softmax", "LogSoftmax") or node.kind in roles.MASK_SLOTS:
+                return True
+            if not roles.is_layer(node):
+                pending += (new := set(node.outputs) - seen)
+                seen |= new
+    return False

@@ -1,0 +1,168 @@
+"""What each operator does to the range of its values, and how many of their digits it needs."""
+
+from burnish.pipeline.analysis.quantized import QUANTIZATION
+from burnish.pipeline.graph.kinds import PREDICATES, RANDOM, VIEWS
+from burnish.pipeline.graph.nodes import Node, Value
+from burnish.pipeline.graph.operator import ML_DOMAIN, ONNXRUNTIME_DOMAIN
+from burnish.pipeline.graph.types import BOOL, DOUBLE, DTYPES, FLOAT, FLOAT16
+
+
+def _kinds(names: str, vendor_names: str = "") -> frozenset[str]:
+    return frozenset([*names.split(), *(f"{ONNXRUNTIME_DOMAIN}::{name}" for name in vendor_names.split())])
+
+
+MOVERS = VIEWS | _kinds(
+    """Concat DepthToSpace Expand Gather GatherElements GatherND Identity Pad ScatterElements ScatterND Slice
+    SpaceToDepth Split Tile Transpose Trilu Where"""
+)
+"""They move elements about and compute none."""
+FOLLOWERS = MOVERS | PREDICATES | _kinds("ArgMax ArgMin Cast ConstantOfShape NonZero")
+"""They gain nothing from float16, so they take whichever type spares a Cast."""
+READS_ANY_TYPE = _kinds("Cast Shape Size")
+NORMALIZATIONS = _kinds(
+    """BatchNormalization GroupNormalization InstanceNormalization LayerNormalization LpNormalization
+    RMSNormalization ::LayerNormalization ::SimplifiedLayerNormalization""",
+    "GroupNorm SkipLayerNormalization SkipSimplifiedLayerNormalization",
+)
+SCALING = _kinds("Add Div Mean Mul ReduceMean Sub Sum")
+"""With a normalization, the operators that can show the last digits of a raw input."""
+PERIODIC = _kinds("Cos Sin Tan")
+MASK_SLOTS = {
+    "Attention": 3,
+    f"{ONNXRUNTIME_DOMAIN}::Attention": 5,
+    f"{ONNXRUNTIME_DOMAIN}::MultiHeadAttention": 5,
+    f"{ONNXRUNTIME_DOMAIN}::GroupQueryAttention": 10,
+}
+"""The input of each fused attention that is added to its scores."""
+OFFSET_SLOTS = {
+    **dict.fromkeys(("Add", "Sub", "Sum"), slice(None)),
+    **dict.fromkeys(("Conv", "ConvTranspose", "Gemm"), slice(2, 3)),
+    "BatchNormalization": slice(2, 4),
+}
+
+_WIDENING = _kinds(
+    """Cosh CumProd CumSum DFT Det Exp Expm1 Pow Range Reciprocal ReduceL1 ReduceProd ReduceSum
+    ReduceSumSquare STFT Sinh Tan"""
+)
+_NARROWING = NORMALIZATIONS | _kinds(
+    "Atan Cos Erf HardSigmoid Log LogSoftmax Sigmoid Sign Sin Softmax Softsign Tanh"
+)
+_WIDE_WITHIN = _kinds(
+    """Log LpNormalization MeanVarianceNormalization NegativeLogLikelihoodLoss ReduceL2 ReduceLogSum
+    ReduceLogSumExp SoftmaxCrossEntropyLoss"""
+)
+_EXACTING = PERIODIC | _kinds(
+    """AffineGrid BitCast Ceil DynamicQuantizeLinear Floor GridSample MaxRoiPool Mod NonMaxSuppression OneHot
+    QuantizeLinear Range RoiAlign Round Unique"""
+)
+_ORDERING = _kinds("ArgMax ArgMin Equal Greater GreaterOrEqual Hardmax Less LessOrEqual TopK")
+_PRODUCTS = _kinds(
+    "Attention Conv ConvTranspose DeformConv Einsum GRU Gemm LSTM MatMul RNN",
+    """Attention DynamicQuantizeMatMul EmbedLayerNormalization FusedConv FusedGemm FusedMatMul
+    GatherBlockQuantized GroupQueryAttention MatMulBnb4 MatMulIntegerToFloat MatMulNBits MultiHeadAttention
+    QAttention""",
+)
+_TABLE_ELEMENTS = 256
+"""A constant up to this size, such as rotary frequencies, is no weight of a layer."""
+_GELU_STEPS = 5
+_LEAST_GELU_FACTOR = 0.01
+
+
+def is_weight(value: Value) -> bool:
+    return value.constant is not None and value.constant.size > _TABLE_ELEMENTS
+
+
+def is_layer(node: Node) -> bool:
+    """A layer sums many products, so its inputs' last digits are lost in any case."""
+    if node.kind == "Gather":
+        return is_weight(node.inputs[0])
+    if node.kind != "MatMul" and node.kind != "Einsum":
+        return node.kind in _PRODUCTS
+    # An outer product, as of positions and frequencies, sums nothing.
+    shape = node.inputs[0].shape
+    return not (shape and shape[-1] == 1) and not any(value.type.rank == 1 for value in node.inputs)
+
+
+def mask_of(node: Node) -> Value | None:
+    return node.optional(MASK_SLOTS[node.kind]) if node.kind in MASK_SLOTS else None
+
+
+def is_always_float32(node: Node) -> bool:
+    if node.kind in ("ScatterElements", "ScatterND"):
+        # onnxruntime loads a reduction in float16, and fails when it runs.
+        return bool(node.attribute("reduction", "none") != "none")
+    if node.kind == "DequantizeLinear":
+        return node.inputs[0].constant is None
+    if node.kind in MASK_SLOTS:
+        # The scores would show that their mask was shifted into float16's range.
+        return mask_of(node) is not None and any(value.uses for value in node.outputs[3:])
+    return node.kind in _WIDE_WITHIN or node.kind in RANDOM or node.kind in QUANTIZATION
+
+
+def widens(node: Node) -> bool:
+    """Whether ordinary inputs can give results beyond float16's range."""
+    if node.kind in ("Cast", "CastLike"):
+        source = node.inputs[0].type.elem_type
+        is_byte = source in DTYPES and DTYPES[source].itemsize == 1
+        return not (is_byte or source in (FLOAT, FLOAT16, DOUBLE))
+    return (node.kind in _WIDENING or _is_square(node)) and not saturating_values(node)
+
+
+def saturating_values(power: Node) -> list[Value]:
+    """The values from a GELU's cube to its Tanh, which is saturated long before they overflow.
+
+    They may be float16, so the whole GELU is, and runtimes still fuse it. Empty for any other node.
+    """
+    if power.kind == "Pow":
+        if (exponent := power.inputs[1].array) is None or (exponent != 3).any():
+            return []
+    elif not _is_square(power):
+        return []
+    base, values = power.inputs[0], [power.output]
+    while values[-1].uses == 1 and len(values) <= _GELU_STEPS:
+        node = values[-1].readers()[0]
+        if node.kind not in ("Add", "Mul"):
+            return values if node.kind == "Tanh" else []
+        other = node.inputs[node.inputs[0] is values[-1]]
+        is_positive = (array := other.array) is not None and bool((array >= _LEAST_GELU_FACTOR).all())
+        scaled = other.produced_by("Mul")
+        if not (is_positive or other is base or (scaled and base in scaled.inputs)):
+            break
+        values.append(node.output)
+    return []
+
+
+def _is_square(node: Node) -> bool:
+    return node.kind == "Mul" and node.inputs[0] is node.inputs[1]
+
+
+def has_unknown_range(node: Node) -> bool:
+    """Whether it is a regressor, or an operator that nothing is known of."""
+    is_known = node.kind in _PRODUCTS or node.kind in NORMALIZATIONS
+    return "::" in node.kind and not is_known
+
+
+def narrows(node: Node, wide: Value) -> bool:
+    """Whether the first output is back in range. A quotient is, if the wide value is its divisor."""
+    if node.kind == "Div":
+        return wide is node.inputs[1] and wide.constant is None
+    return node.kind in _NARROWING
+
+
+def is_exacting(node: Node) -> bool:
+    """Whether it takes counts, coordinates or angles, or rounds, so that its inputs' last digits matter."""
+    if node.kind in ("Cast", "CastLike"):
+        return node.output.type.elem_type not in (BOOL, FLOAT, FLOAT16, DOUBLE)
+    if node.kind in _ORDERING:
+        # Rounding makes ties, above all where a Sigmoid or a Softmax is saturated. It keeps a sign.
+        return not any((array := value.array) is not None and not array.any() for value in node.inputs)
+    return node.kind in _EXACTING or node.op.proto.domain == ML_DOMAIN
+
+
+def near_zero_input(node: Node) -> Value | None:
+    """The input whose smallest elements decide the result, and so must not underflow."""
+    if node.kind == "Pow":
+        exponent = node.inputs[1].array
+        return node.inputs[0] if exponent is None or (exponent < 0).any() else None
+    slot = {"Div": 1, "Log": 0, "Reciprocal": 0, "BatchNormalization": 4}.get(node.kind)
+    return None if slot is None else node.inputs[slot]
