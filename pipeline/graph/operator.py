@@ -89,6 +89,7 @@ class Operator:
         "encoded",
         "is_pure",
         "kind",
+        "large_attributes",
         "meaning",
         "output_count",
         "proto",
@@ -104,6 +105,7 @@ class Operator:
         input_count: int,
         output_count: int,
         subgraph_attributes: tuple[tuple[AttributeProto, int], ...] = (),
+        large_attributes: tuple[memoryview, ...] = (),
     ) -> None:
         self.proto = proto
         self.encoded = proto.SerializeToString()
@@ -111,6 +113,8 @@ class Operator:
         self.output_count = output_count
         self.subgraph_attributes = subgraph_attributes
         """Each attribute that holds graphs, without them, and how many it holds."""
+        self.large_attributes = large_attributes
+        """Encoded attributes of a non-standard operator that stay in the file for the writer."""
         domain = standard_domain(proto.domain)
         self.signature = signature(domain, proto.op_type, version)
         self.attributes: dict[str, Any] = {}
@@ -124,7 +128,7 @@ class Operator:
                 self.attributes[attribute.name] = _decode(attribute)
         self.kind: str = proto.op_type if self.signature and not domain else f"{domain}::{proto.op_type}"
         self.is_pure = bool(self.signature) and not (
-            subgraph_attributes or self.kind in RANDOM or self.kind == "Dropout"
+            subgraph_attributes or large_attributes or self.kind in RANDOM or self.kind == "Dropout"
         )
         """Whether equal inputs are known to give equal outputs."""
         self.meaning = self
@@ -167,9 +171,10 @@ class OperatorTable:
         input_count: int,
         output_count: int,
         subgraph_attributes: tuple[tuple[AttributeProto, int], ...] = (),
+        large_attributes: tuple[memoryview, ...] = (),
     ) -> Operator:
         version = self.opsets.get(standard_domain(proto.domain), 0)
-        operator = Operator(proto, version, input_count, output_count, subgraph_attributes)
+        operator = Operator(proto, version, input_count, output_count, subgraph_attributes, large_attributes)
         self.kinds.add(operator.kind)
         if operator.is_pure:
             is_plain = not operator.proto.domain and all(

@@ -59,8 +59,12 @@ def _is_faster_as_multi_head(block: Block, build: Builder) -> bool:
     """On a CPU, MultiHeadAttention wins in float16, and on long sequences if it can use flash attention."""
     keys, heads = block.key.shape[-2], block.query.shape[:-2]
     is_plain = not block.softcap and block.weights is None and block.key.repeats == 1
-    sizes_are_fixed = all(isinstance(size, int) for size in (*heads[1:], block.key.shape[-1], block.value.shape[-1]))
-    if build.model.target != "onnxruntime" or not (is_plain and sizes_are_fixed and block.key.shape[:-2] == heads):
+    sizes_are_fixed = all(
+        isinstance(size, int) for size in (*heads[1:], block.key.shape[-1], block.value.shape[-1])
+    )
+    if build.model.target != "onnxruntime" or not (
+        is_plain and sizes_are_fixed and block.key.shape[:-2] == heads
+    ):
         return False
     is_long = not block.terms and sizes.lower(keys) >= _LONG_SEQUENCE
     return is_long or block.result.output.type.elem_type == FLOAT16
@@ -102,7 +106,7 @@ def _by_heads(operand: Operand, heads: Dim, block: Block, build: Builder) -> Val
     """An operand as [batch, heads, positions, features], with its own sizes."""
     leading, repeats = operand.shape[:-2], operand.repeats
     if len(block.frames[0]) == 4 and block.frames[-1][:-2] == block.frames[0][:-2]:
-        batch, heads = (1, 1, *leading, avoids_lowest=is_standard)[-2:]
+        batch, heads = (1, 1, *leading)[-2:]
     else:
         batch = _quotient(sizes.product(leading), heads)
     shape = (batch, _quotient(heads, repeats), *operand.shape[-2:])
@@ -139,7 +143,7 @@ def _inputs(block: Block, build: Builder, *, is_standard: bool) -> _Inputs:
         raise NoFusionError("it broadcasts its keys")
     if 0 in (*shapes.of(query), *shapes.of(key), *shapes.of(value)):
         raise NoFusionError("it is always empty")
-    masks = MaskBuilder(block, build, *leading)
+    masks = MaskBuilder(block, build, *leading, avoids_lowest=is_standard)
     for term in block.query_factors:
         query = build.op(term.node.kind, query, masks.factor(term))
     mask = masks.mask()
