@@ -7,10 +7,14 @@ from typing import Literal
 
 from burnish.pipeline.options import Variant
 
+ResultKey = Variant | Literal["quantized"] | None
+"""None is the main result. "quantized" is the int8 variant again, as Transformers.js looks for it."""
+
 REPORT_SUFFIX = ".json"
 OTHER_REPORT_SUFFIX = ".report.json"
 """For where the usual name is taken, as by the configuration of a Piper voice."""
 
+_REPORT = re.compile(r"(.+\.(?i:onnx|npz))(?:\.report)?\.json", re.DOTALL)
 _NAMED_BY_CONTENTS = re.compile(r"[0-9a-f]{32}\.data")
 _SAMPLE_INPUTS = re.compile(r"(.*)\.([0-9]+)\.npz", re.IGNORECASE | re.DOTALL)
 _READY_MADE = re.compile(
@@ -21,6 +25,12 @@ CALIBRATION_SUFFIX = ".calibration"
 
 def report_names(result: str) -> tuple[str, str]:
     return result + REPORT_SUFFIX, result + OTHER_REPORT_SUFFIX
+
+
+def result_of_report(name: str) -> str | None:
+    """The result that a file of this name would be the report of."""
+    match = _REPORT.fullmatch(name)
+    return match[1] if match else None
 
 
 def is_named_by_contents(side_file: str) -> bool:
@@ -56,3 +66,13 @@ def sample_inputs_by_stem(names: Iterable[str]) -> dict[str, list[str]]:
     for match in matches:
         found.setdefault(match[1], []).append(match[0])
     return found
+
+
+def result_names(result: str, variants: Iterable[Variant], *, publishing: bool) -> dict[ResultKey, str]:
+    """The main result's name, then those of its variants, each after the one that it is derived from."""
+    names: dict[ResultKey, str] = {None: result}
+    for variant in variants:
+        names[variant] = variant_name(result, variant)
+    if publishing and "int8" in names:
+        names["quantized"] = variant_name(result, "quantized")
+    return names

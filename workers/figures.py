@@ -17,18 +17,28 @@ class VariantFigures(Record):
     nodes: int
     bytes: int
     side_files: tuple[str, ...] = ()
+    report_name: str | None = None
     error: float | None
     seconds: float
     skipped: bool = False
 
     @classmethod
-    def of(cls, variant: Variant, name: str, report: Report, *, skipped: bool = False) -> Self:
+    def of(
+        cls,
+        variant: Variant,
+        name: str,
+        report: Report,
+        *,
+        report_name: str | None = None,
+        skipped: bool = False,
+    ) -> Self:
         return cls(
             variant=variant,
             name=name,
             nodes=report.result.nodes,
             bytes=report.result.bytes,
             side_files=report.result.side_files,
+            report_name=report_name,
             error=report.fidelity.error if report.fidelity else None,
             seconds=round(sum(report.seconds.values()), 4),
             skipped=skipped,
@@ -45,12 +55,19 @@ class Figures(Record):
     verified: bool
     reason: str | None = None
     """Why it is unverified."""
+    lost_verification: bool = False
+    """It is unverified, and has replaced a result that was verified."""
     device: str
     seconds: float
+    side_files: tuple[str, ...] = ()
+    report_name: str | None = None
+    """The file name of its report; None in format 1, where it is always NAME.json."""
     variants: tuple[VariantFigures, ...] = ()
 
     @classmethod
-    def of(cls, report: Report, variants: Iterable[VariantFigures] = ()) -> Self:
+    def of(
+        cls, report: Report, variants: Iterable[VariantFigures] = (), *, report_name: str | None = None
+    ) -> Self:
         return cls(
             nodes_before=report.source.nodes,
             nodes_after=report.result.nodes,
@@ -60,6 +77,8 @@ class Figures(Record):
             reason=report.verification.reason,
             device=report.sort.device,
             seconds=round(sum(report.seconds.values()), 4),
+            side_files=report.result.side_files,
+            report_name=report_name,
             variants=tuple(variants),
         )
 
@@ -70,6 +89,7 @@ class Entry(Record):
     name: str
     """The result's path under the destination."""
     source: str
+    """A URL, or in a summary the path relative to the local folder that the user named."""
     state: Literal["done", "failed", "cancelled"]
     skipped: bool = False
     """Done without work: the stored result was up to date."""
@@ -77,6 +97,6 @@ class Entry(Record):
     cause: str | None = None
     """Why it failed; may run over several lines."""
     figures: Figures | None = None
-    """Present when it is done."""
+    """Present when it is done, and when only a variant has failed."""
     report: Report | None = None
     """Without its explanation, for at most MOST_REPORTS jobs, the unverified ones first."""

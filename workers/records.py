@@ -13,23 +13,42 @@ Kind = Literal["convert", "sort"]
 BATCHES_FOLDER = "_batches"
 SUMMARY_FILE = "summary.json"
 PAGE_FILE = "report.html"
+NOT_PUBLISHED = "--publish is incomplete: "
+"""Begins the error of a last job that has stored the summary all the same."""
 
 
 class Record(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True)
 
 
-class BatchRecord(Record):
+class _Stored(Record):
+    format: Literal[2] = 2
+
+    @field_validator("format", mode="before")
+    @classmethod
+    def _migrate(cls, stored: object) -> object:
+        """Format 2 has only added fields, but a worker of format 1 would ignore them and must refuse it."""
+        return 2 if stored == 1 else stored
+
+
+class BatchRecord(_Stored):
     """What all the jobs of a batch have in common."""
 
-    format: Literal[1] = 1
     id: str
     kind: Kind
     destination: str
     options: Options
     inputs: str | None = None
-    """Where workers find the file of `options.verify_inputs`."""
+    """Only in batches of format 1: where the file of `options.verify_inputs` was uploaded."""
+    uploading: bool = False
+    """Workers read the producer's local files from uploaded copies."""
+    staging: str | None = None
+    """Where those copies go, if not into the destination."""
     force: bool = False
+    overwrite: bool = False
+    publish: bool = False
+    prune: tuple[str, ...] | None = None
+    """With `--prune`, the results whose source is gone."""
     urgent: bool = False
     created: datetime
 
@@ -46,28 +65,34 @@ class BatchRecord(Record):
         return f"{BATCHES_FOLDER}/{self.id}"
 
     @property
-    def staging(self) -> str:
+    def workspaces(self) -> str:
+        """Where results are made, under a local destination."""
         return f"{self.folder}/tmp"
 
     @property
     def uploads(self) -> str:
-        return f"{self.folder}/sources"
-
-    def upload_folder(self, index: int | Literal["inputs"]) -> str:
-        return f"{self.uploads}/{index}"
+        """The path or URL of the folder of uploaded copies."""
+        return f"{self.staging}/{self.id}" if self.staging else f"{self.destination}/{self.folder}/sources"
 
 
-class JobRecord(Record):
+class JobRecord(_Stored):
     """One source, by reference, and where its result goes."""
 
-    format: Literal[1] = 1
     name: str
     """The result's path under the destination."""
     source: str
+    options: Options | None = None
+    """In place of the batch's."""
+    samples: tuple[str, ...] | None = None
+    """The names of the files NAME.N.npz beside the source. Format 1 knew only NAME.0.npz."""
+    report_name_is_taken: bool = False
+    """Beside the source, a file that is not a report has the name NAME.onnx.json."""
     uploaded: bool = False
     """The source is a file on the producer's host; workers read its copy in the batch's folder."""
     digest: str | None = None
-    """That of an uploaded source, which identifies its result once the copy is gone."""
+    """That of an uploaded source, by which its result is known to be up to date without the copy."""
+    digests: dict[str, str] | None = None
+    """The same for its uploaded inputs and calibration folder, by their paths on the producer's host."""
     problem: str | None = None
     """Why the producer could not upload it. The job fails with this cause."""
 
@@ -79,10 +104,9 @@ class JobRecord(Record):
         return name
 
 
-class Outcome(Record):
+class Outcome(_Stored):
     """How a job ended."""
 
-    format: Literal[1] = 1
     state: Literal["done", "failed", "cancelled"]
     skipped: bool = False
     cause: str | None = None

@@ -11,7 +11,7 @@ from blake3 import blake3
 from burnish import kernels, pipeline
 from burnish.pipeline.driver.job import Job
 from burnish.pipeline.driver.stored_files import digest_of_files
-from burnish.pipeline.options import FLOAT16_VARIANTS, QUANTIZED_VARIANTS, Variant
+from burnish.pipeline.options import FLOAT16_VARIANTS, QUANTIZED_VARIANTS, Options, Variant, flag_of
 from burnish.pipeline.passes.catalog import select_passes
 from burnish.pipeline.passes.definition import Pass
 
@@ -62,6 +62,12 @@ def sort_fingerprint(job: Job, source_digest: str) -> str:
 def copy_fingerprint(original_fingerprint: str | None, name: str) -> str:
     """That of a result which is stored again under a second name."""
     return _digest(copy_of=original_fingerprint, name=name)
+
+
+def changed_options(before: Options, now: Options, *, is_variant: bool) -> list[str]:
+    """The flags that differ, among those that affect a result."""
+    names = _OF_EVERY_VARIANT if is_variant else Options.model_fields.keys() - _NOT_OF_THE_MAIN_RESULT
+    return sorted(flag_of(name) for name in names if getattr(before, name) != getattr(now, name))
 
 
 def _digest(**causes: object) -> str:

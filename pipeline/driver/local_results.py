@@ -88,7 +88,7 @@ class Output:
         slot = Slot(LocalFile(path), folder)
         if not self.overwrite:
             successors = files_of(made.staged.path, made.report, path.name) if made else {path.name: None}
-            slot.require_replaceable(successors, named=named)
+            slot = slot.replaceable(successors, named=named)
         is_taken = False
         if self.source and variant is None:
             is_taken = is_foreign(LocalFile(Path(f"{self.source}{file_names.REPORT_SUFFIX}")))

@@ -97,7 +97,7 @@ class LocalFile:
         finally:
             os.close(descriptor)
 
-    def receive_copy(self, file: Path) -> str:
+    def receive_copy(self, file: Path, stop: Event | None = None) -> str:
         with owned_folder(self.path.parent, STAGING_PREFIX) as same_disk:
             return self.receive(Path(shutil.copy(file, same_disk / "copy")))
 

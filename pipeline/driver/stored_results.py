@@ -35,9 +35,10 @@ _NO_FILE = (FileNotFoundError, NotADirectoryError)
 def read_report(file: StoredFile) -> Report | None:
     """None if something else has this name. Raises FileNotFoundError if nothing has."""
     try:
-        return Report.model_validate_json(file.read())
+        report = Report.model_validate_json(file.read())
     except (ValidationError, IsADirectoryError):
         return None
+    return None if any("/" in name for name in report.result.side_files) else report
 
 
 def is_foreign(file: StoredFile) -> bool:
@@ -82,7 +83,7 @@ class Slot:
         self._stamps: dict[str, str | None] = {}
         self._intent_file = model.parent / f".{model.name}.storing"
         self._intent = read_marks(self._intent_file)
-        self._taken: set[str] = set()
+        self._usual_name_is_taken = False
         self._report_files = [model.parent / name for name in file_names.report_names(model.name)]
         self.report_file = self._report_files[0]
         for file in self._report_files:
@@ -90,7 +91,7 @@ class Slot:
                 if report := read_report(file):
                     self.report, self.report_file = report, file
                     break
-                self._taken.add(file.name)
+                self._usual_name_is_taken |= file == self._report_files[0]
 
     @property
     def names(self) -> list[str]:
@@ -121,23 +122,24 @@ class Slot:
         marks = (self._intent or {}).get(name, [])
         return self.stamp(name) in marks or (bool(marks) and self._digest(name) in marks)
 
-    def require_replaceable(self, successors: Mapping[str, Path | None], *, named: bool = False) -> None:
-        """Refuse unless each name is free, ours, or holds the bytes of its successor already."""
-        for name, successor in successors.items():
-            if (named and name == self.model.name) or self.stamp(name) is None or self.is_ours(name):
-                continue
-            file = self.model.parent / name
-            if successor and _is_equal(file, successor, self._folder):
-                continue
-            if self.report and name in self.names:
-                raise refusal(file, "it no longer matches its report")
-            raise refusal(file)
+    def replaceable(self, successors: Mapping[str, Path | None], *, named: bool = False) -> "Slot":
+        """This slot, if each name is free, ours, or holds its successor's bytes. Otherwise it refuses."""
+        name = self._obstacle(successors, named)
+        if name is None:
+            return self
+        # Another writer may have been at work while this one looked.
+        again = Slot(self.model, self._folder)
+        if (again._intent, again.report, again.stamp(name)) != (self._intent, self.report, self.stamp(name)):
+            return again.replaceable(successors, named=named)
+        if self.report and name in self.names:
+            raise refusal(self.model.parent / name, "it no longer matches its report")
+        raise refusal(self.model.parent / name)
 
     def report_file_for(self, *, usual_name_is_taken: bool, overwrite: bool) -> StoredFile:
-        usual, other = self._report_files
-        if not (usual_name_is_taken or usual.name in self._taken):
+        other = self._report_files[1]
+        if not (usual_name_is_taken or self._usual_name_is_taken):
             return self.report_file
-        if other.name in self._taken and not overwrite:
+        if other != self.report_file and not overwrite and is_foreign(other):
             raise refusal(other)
         return other
 
@@ -155,7 +157,7 @@ class Slot:
     def replace(
         self, made: Path, report: Report, report_file: StoredFile, like: os.stat_result | None = None
     ) -> Report:
-        """Move a result here from where it was made. Its files get the mode of the old model, or of `like`."""
+        """Move a result here from where it was made, with the mode of the old model or else of `like`."""
         files = files_of(made, report, self.model.name)
         like = self._access() or like
         _copy_access(like, files.values())
@@ -179,13 +181,23 @@ class Slot:
         self._complete(report, report_file, like, stamps)
         return report
 
-    def remove(self) -> list[str]:
-        """Remove this whole result but for side files that others may share, and name the files."""
-        names = [name for name in self.names if not file_names.is_named_by_contents(name)]
-        # The report goes last, so that an interrupted removal can be completed.
-        for name in (*names, self.report_file.name):
-            (self.model.parent / name).remove()
-        return [*names, self.report_file.name]
+    def removable(self) -> list[str]:
+        """The result's files but for those that others may share; none, if any of them has been changed.
+
+        The report comes last, so that an interrupted removal can be completed.
+        """
+        names = [
+            name for name in self.names if not file_names.is_named_by_contents(name) and self.stamp(name)
+        ]
+        return [*names, self.report_file.name] if self.report and all(map(self.is_ours, names)) else []
+
+    def _obstacle(self, successors: Mapping[str, Path | None], named: bool) -> str | None:
+        for name, successor in successors.items():
+            if (named and name == self.model.name) or self.stamp(name) is None or self.is_ours(name):
+                continue
+            if not (successor and _is_equal(self.model.parent / name, successor, self._folder)):
+                return name
+        return None
 
     def _complete(
         self,

@@ -1,5 +1,6 @@
 """Small models to queue, and what a stored result must satisfy."""
 
+import io
 import json
 from pathlib import Path
 
@@ -56,3 +57,38 @@ def read_summary(out, batch_id):
     """The stored summary, with its jobs by name."""
     summary = json.loads((out / "_batches" / batch_id / "summary.json").read_text())
     return summary | {"jobs": {job["name"]: job for job in summary["jobs"]}}
+
+
+def dense_model(seed=0):
+    """y = relu(x @ w), with a weight large enough to be quantized and to go to a side file."""
+    model = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["": 17]>
+        dense (float[batch, 64] x) => (float[batch, 64] y) {
+            product = MatMul(x, w)
+            y = Relu(product)
+        }""")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(dense_weight(seed), "w"))
+    return model.SerializeToString()
+
+
+def dense_weight(seed):
+    return np.random.default_rng(seed).normal(size=(64, 64)).astype(np.float32) / 8
+
+
+def assert_dense_result(result, seed=0, error=1e-5):
+    assert_matches_report(result)
+    x = np.random.default_rng(99).normal(size=(8, 64)).astype(np.float32)
+    expected = np.maximum(x @ dense_weight(seed), 0)
+    assert np.linalg.norm(run_model(result, x=x)[0] - expected) <= error * np.linalg.norm(expected)
+
+
+def write_files(folder, files):
+    for name, contents in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(contents)
+    return folder
+
+
+def npz(**arrays):
+    np.savez(file := io.BytesIO(), **arrays)
+    return file.getvalue()

@@ -45,22 +45,22 @@ def test_the_commands_take_a_batch_from_submission_to_its_report(staffed):
 
 
 def test_submitting_again_skips_only_what_is_up_to_date(staffed):
-    names = ["changed.onnx", "cut.onnx", "older.onnx", "removed.onnx", "same.onnx"]
+    names = ["changed.onnx", "older.onnx", "removed.onnx", "report.onnx", "same.onnx"]
     write_models(staffed.models, *names)
     assert staffed.submit().wait(90).skipped == 0
 
     (staffed.models / "changed.onnx").write_bytes(tiny_model(offset=2))
-    (staffed.out / "cut.onnx").write_bytes(b"")
     older = read_report(staffed.out / "older.onnx") | {"version": "0.0.1"}
     (staffed.out / "older.onnx.json").write_text(json.dumps(older))
     (staffed.out / "removed.onnx").unlink()
+    (staffed.out / "report.onnx.json").unlink()
     again = staffed.submit()
     assert again.wait(90).succeeded
 
     jobs = read_summary(staffed.out, again.id)["jobs"]
     assert [name for name in names if jobs[name]["skipped"]] == ["same.onnx"]
     assert_tiny_result(staffed.out / "changed.onnx", offset=2)
-    assert_tiny_result(staffed.out / "cut.onnx")
+    assert_tiny_result(staffed.out / "report.onnx")
     assert staffed.submit().wait(90).skipped == 5
     assert staffed.submit(force=True).wait(90).skipped == 0
     other_options = staffed.submit(verify=False).wait(90)

@@ -55,7 +55,7 @@ def convert(staffed):
         assert_matches_report(result)
         np.testing.assert_allclose(run_model(result, x=X)[0], expected, atol=tolerance)
         report = read_report(result)
-        assert Options(**report["options"]) == Options(**options)
+        assert Options(**report["options"]) == Options(**options).without_folders()
         return onnx.load(result), report
 
     return convert

@@ -34,7 +34,7 @@ def test_good_bad_and_crashing_models_in_one_run(machine, mode):
     *_, counts, last_line = done.stdout.splitlines()
     assert counts == "2 of 4 done (2 verified), 2 failed"
     page = Path(last_line.removeprefix("Report: "))
-    assert sorted(path.name for path in page.parent.iterdir()) == ["report.html", "summary.json"]
+    assert sorted(path.name for path in page.parent.iterdir()) == ["jobs.csv", "report.html", "summary.json"]
     assert read_summary(machine.out, page.parent.name)["jobs"]["segfault.onnx"]["attempts"] == 3
     assert_tiny_result(machine.out / "sub/[bold]é.onnx")
     assert not list(machine.scratch.iterdir())

@@ -5,7 +5,8 @@ import pytest
 from burnish.pipeline.errors import BadInputError
 from burnish.workers.errors import StoreError
 from burnish.workers.storage.locating import locate
-from burnish.workers.submit.sources import list_sources
+from tests.queued.in_process import plan_of
+from tests.queued.models import write_files
 
 
 @pytest.fixture(autouse=True)
@@ -27,8 +28,9 @@ def models(tmp_path, monkeypatch):
         (tmp_path / name).write_bytes(b"x")
 
 
-def names(*references, out="out", kind="convert"):
-    return [source.name for source in list_sources(references, locate(out), kind)]
+def names(*references, out="out", kind="convert", **given):
+    plan = plan_of(references, out, sort_only=kind == "sort", **given)
+    return [job.record.name for job in plan.jobs]
 
 
 @pytest.mark.parametrize(
@@ -71,6 +73,49 @@ def test_a_list_as_windows_saves_it(tmp_path):
         names("@list.txt")
 
 
+def test_a_list_takes_quotes_and_comments(tmp_path):
+    write_files(tmp_path, {"models/50% #1.onnx": b"x", "b # c/d.onnx": b"x"})
+    lines = [
+        "# the zoo",
+        '"models/sub/Café 2.ONNX"  # as Windows copies a path',
+        "models/50% #1.onnx",
+        "models/a.onnx\t#was b.onnx",
+        "  # models/absent.onnx",
+        "'b # c'",
+        "models/sub # a folder",
+    ]
+    (tmp_path / "list.txt").write_text("\n".join(lines))
+    assert names("@list.txt") == ["Café 2.ONNX", "50% #1.onnx", "a.onnx", "d.onnx"]
+
+
+def test_every_missing_entry_of_a_list_is_named_with_its_line(tmp_path):
+    (tmp_path / "list.txt").write_text("gone.onnx\nmodels/a.onnx\n\nlost/*.onnx\n")
+    with pytest.raises(BadInputError, match=r"list.txt, line 1: .*gone.onnx.*\nlist.txt, line 4: .*lost"):
+        names("@list.txt")
+
+
+def test_a_root_keeps_the_paths_of_listed_files():
+    assert names("./models/a.onnx", "other[1]/a.onnx", root=".") == ["models/a.onnx", "other[1]/a.onnx"]
+    assert names("models/sub", root="models/") == ["sub/Café 2.ONNX"]
+    with pytest.raises(BadInputError, match=r"other\[1\]/a.onnx does not lie under --root models"):
+        names("models/a.onnx", "other[1]/a.onnx", root="models")
+
+
+def test_calibration_inputs_are_never_jobs(tmp_path):
+    write_files(tmp_path, {"models/a.calibration/0.npz": b"x"})
+    assert "a.calibration/0.npz" not in names("models", kind="sort")
+
+
+def test_ready_made_variants_are_left_out_unless_they_are_named(tmp_path, caplog):
+    caplog.set_level("INFO")
+    write_files(tmp_path, {f"hub/{stem}.onnx": b"x" for stem in ("b", "b_int8", "b_quantized", "c_q4")})
+    assert len(names("hub")) == 4
+    assert names("hub", variants=["int8"]) == names("hub/*.onnx", variants=["q4"]) == ["b.onnx", "c_q4.onnx"]
+    assert "Left out the ready-made variants b_int8.onnx, b_quantized.onnx" in caplog.text
+    with pytest.raises(BadInputError, match=r"both be stored as .*out/b_int8.onnx"):
+        names("hub", "hub/b_int8.onnx", variants=["int8"])
+
+
 def test_earlier_results_inside_the_folder_are_no_sources():
     assert names("models", out="models/sub") == ["a.onnx"]
 
@@ -85,7 +130,7 @@ def test_links_are_followed_but_not_in_circles(tmp_path):
 @pytest.mark.parametrize(
     ("references", "out", "message"),
     [
-        (["models", "other[1]"], "out", "would both be stored as .*out/a.onnx"),
+        (["models", "other[1]"], "out", "would both be stored as .*out/a.onnx; give --root"),
         (["models"], "models", "would overwrite"),
         (["models/a.onnx"], "models/sub/..", "would overwrite"),
         (["absent.onnx"], "out", "absent.onnx: no such file or folder"),

@@ -1,69 +1,142 @@
-"""A batch's last job: store its summary, and remove the files that nothing needs any more."""
+"""A batch's last job: remove what nothing needs any more, complete published folders, store the summary."""
 
-from concurrent.futures import ThreadPoolExecutor
+import posixpath
 from datetime import UTC, datetime
+from pathlib import Path
 
+from burnish.pipeline.driver.stored_results import read_report, write_bytes
+from burnish.pipeline.errors import BadInputError, ConversionError
+from burnish.pipeline.file_names import REPORT_SUFFIX
+from burnish.pipeline.local_paths import without_local_paths
+from burnish.workers.engine import repositories
+from burnish.workers.engine.context import OrderContext
 from burnish.workers.engine.protocol import Summarize
-from burnish.workers.engine.results import read_report, report_place
-from burnish.workers.engine.site import Site
+from burnish.workers.engine.pruning import prune
 from burnish.workers.figures import Entry, Figures
-from burnish.workers.records import PAGE_FILE, SUMMARY_FILE
-from burnish.workers.reporting.page import render_page
+from burnish.workers.records import NOT_PUBLISHED
+from burnish.workers.reporting.files import batch_files
 from burnish.workers.reporting.summary import MOST_REPORTS, Summary, Totals
-
-_PARALLEL_REQUESTS = 16
-
-
-def summarize(task: Summarize, site: Site) -> None:
-    batch = site.batch
-    entries = _with_reports(list(task.entries.values()), site)
-    summary = Summary(
-        batch=batch.id,
-        kind=batch.kind,
-        destination=batch.destination,
-        options=batch.options,
-        created=batch.created,
-        ended=datetime.now(UTC),
-        never_queued=task.never_queued,
-        totals=Totals.of(entries),
-        jobs=tuple(sorted(entries, key=lambda entry: entry.name)),
-    )
-    texts = {PAGE_FILE: render_page(summary), SUMMARY_FILE: summary.model_dump_json()}
-    with site.workspace("summary") as workspace:
-        for name, text in texts.items():
-            (workspace / name).write_text(text, encoding="utf-8")
-        site.await_permission()
-        for name in texts:
-            site.stored(f"{batch.folder}/{name}").receive(workspace / name)
-    site.stored(batch.staging).remove_folder()
-    _remove_uploads(task, site)
+from burnish.workers.storage.local import LocalPlace
+from burnish.workers.storage.locating import locate
+from burnish.workers.storage.parallel import in_parallel
+from burnish.workers.storage.place import Place
 
 
-def remove_upload(index: int, site: Site) -> None:
-    site.stored(site.batch.upload_folder(index)).remove_folder()
+def summarize(task: Summarize, context: OrderContext) -> None:
+    batch, entries = context.batch, sorted(task.entries.values(), key=lambda entry: entry.name)
+    context.await_permission()
+    # First of all, so that nothing that fails below leaves a source behind.
+    _remove_uploads(context, keeping=f"{repositories.UPLOADS}/")
+    destination = context.admit(locate(batch.destination))
+    with context.workspace("summary") as workspace:
+        is_complete = not task.never_queued and all(entry.state != "cancelled" for entry in entries)
+        pruned = []
+        if batch.prune is not None and is_complete:
+            pruned = prune(destination, batch.prune, workspace, context.admit)
+        problems = _publish(entries, context, workspace) if batch.publish else []
+        entries = [_without_local_paths(entry, destination) for entry in _with_reports(entries, context)]
+        summary = Summary(
+            batch=batch.id,
+            kind=batch.kind,
+            destination=_label(destination),
+            options=batch.options.without_folders(),
+            created=batch.created,
+            ended=datetime.now(UTC),
+            never_queued=task.never_queued,
+            pruned=tuple(pruned),
+            totals=Totals.of(entries),
+            jobs=tuple(entries),
+        )
+        files = batch_files(summary)
+        context.await_permission()
+        for name, contents in files.items():
+            write_bytes(context.stored(f"{batch.folder}/{name}"), contents, workspace)
+    context.stored(batch.workspaces).remove_folder()
+    context.admit(locate(batch.uploads)).remove_folder()
+    if problems:
+        raise ConversionError(NOT_PUBLISHED + "\n".join(problems))
 
 
-def _remove_uploads(task: Summarize, site: Site) -> None:
-    """All but those that `retry` would need."""
-    needed = {str(index) for index, entry in task.entries.items() if entry.state == "failed"}
-    needed |= {"inputs"} if needed else set()
-    uploads = site.stored(site.batch.uploads)
-    unneeded = [uploads / name for name, _ in uploads.files() if name.partition("/")[0] not in needed]
-    with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
-        list(pool.map(lambda place: place.remove(), unneeded))
+def remove_upload(index: int, context: OrderContext) -> None:
+    context.admit(locate(context.batch.uploads) / str(index)).remove_folder()
 
 
-def _with_reports(entries: list[Entry], site: Site) -> list[Entry]:
+def _remove_uploads(context: OrderContext, keeping: str) -> None:
+    uploads = context.admit(locate(context.batch.uploads))
+    names = [name for name, _ in uploads.files() if not name.startswith(keeping)]
+    in_parallel(lambda name: (uploads / name).remove(), names, uploads)
+
+
+def _publish(entries: list[Entry], context: OrderContext, workspace: Path) -> list[str]:
+    """Copy what lies beside the models that have a result, and return what went wrong."""
+    destination, problems = locate(context.batch.destination), []
+    stored = [entry for entry in entries if entry.figures]
+    found = in_parallel(lambda entry: _companions(entry, context), stored, destination)
+    by_folder: dict[str, dict[str, Place]] = {}
+    for path, file in {path: file for each in found for path, file in each.items()}.items():
+        by_folder.setdefault(posixpath.dirname(path), {})[file.name] = file
+    for folder, files in sorted(by_folder.items()):
+        target = context.admit(destination / folder if folder else destination)
+        try:
+            contents = {name: context.admit(file).read() for name, file in files.items()}
+            if config := contents.get(repositories.CONFIG):
+                models = [*target.names(), *(target / "onnx").names()]
+                external = [name.removesuffix("_data") for name in models if name.endswith(".onnx_data")]
+                contents[repositories.CONFIG] = repositories.with_external_data(config, external)
+            repositories.store_companions(contents, target, workspace, overwrite=context.batch.overwrite)
+        except (BadInputError, ConversionError) as error:
+            problems.append(f"{folder}: {error}" if folder else str(error))
+    return problems
+
+
+def _companions(entry: Entry, context: OrderContext) -> dict[str, Place]:
+    source, batch = locate(entry.source), context.batch
+    if not (batch.uploading and isinstance(source, LocalPlace)):
+        return repositories.companions(source, entry.name)
+    uploads, within = locate(batch.uploads) / repositories.UPLOADS, posixpath.dirname(entry.name)
+    return {
+        path: uploads / path
+        for folder in {within, posixpath.dirname(within)}
+        for name in (uploads / folder if folder else uploads).names()
+        if (path := posixpath.join(folder, name))
+    }
+
+
+def _with_reports(entries: list[Entry], context: OrderContext) -> list[Entry]:
     def with_report(entry: Entry) -> Entry:
-        result = site.stored(entry.name)
-        site.admit(report_place(result))
-        report = read_report(result)
-        if report is None or Figures.of(report) != entry.figures:
+        figures, result = entry.figures, destination / entry.name
+        name = (figures and figures.report_name) or result.name + REPORT_SUFFIX
+        try:
+            report = read_report(context.admit(result.parent / name))
+        except FileNotFoundError:
+            return entry
+        if report is None or figures is None or _essentials(Figures.of(report)) != _essentials(figures):
             return entry  # Another batch has replaced the result since.
-        return entry.model_copy(update={"report": report.model_copy(update={"explanation": ()})})
+        changes = {"explanation": (), "options": report.options.without_folders()}
+        return entry.model_copy(update={"report": report.model_copy(update=changes)})
 
+    destination = locate(context.batch.destination)
     done = [entry for entry in entries if entry.figures]
     done.sort(key=lambda entry: bool(entry.figures and entry.figures.verified))
-    with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
-        detailed = {entry.name: entry for entry in pool.map(with_report, done[:MOST_REPORTS])}
+    detailed = {entry.name: entry for entry in in_parallel(with_report, done[:MOST_REPORTS], destination)}
     return [detailed.get(entry.name, entry) for entry in entries]
+
+
+def _essentials(figures: Figures) -> tuple[object, ...]:
+    return figures.nodes_after, figures.bytes_before, figures.bytes_after, figures.verified
+
+
+def _without_local_paths(entry: Entry, destination: Place) -> Entry:
+    """A summary gets published. Its local paths are relative to the folders that the user named."""
+    is_local = "://" not in entry.source
+    folders = {str(destination): _label(destination)}
+    if is_local:
+        folders[entry.source.removesuffix(entry.name).rstrip("/")] = ""
+    cause = entry.cause and without_local_paths(entry.cause, folders)
+    return entry.model_copy(update={"source": entry.name if is_local else entry.source, "cause": cause})
+
+
+def _label(destination: Place) -> str:
+    return (
+        posixpath.basename(destination.address()) if isinstance(destination, LocalPlace) else str(destination)
+    )

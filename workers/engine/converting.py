@@ -1,113 +1,220 @@
-"""One job: fetch the source, convert or sort it unless that is done already, and store the result."""
+"""One job: make and store each of its results that is not up to date."""
 
 import os
 import time
-from contextlib import suppress
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from burnish.kernels import DeviceError
 from burnish.kernels.devices import check_gpu, cuda_faulted
-from burnish.pipeline.driver.convert import convert as convert_model
-from burnish.pipeline.driver.job import Job
-from burnish.pipeline.driver.publishing import publish, staging_folder
-from burnish.pipeline.driver.sorting import sort_file
-from burnish.pipeline.driver.sources import side_files, source_digest
-from burnish.pipeline.errors import BadInputError, about
-from burnish.pipeline.options import Device
+from burnish.pipeline.driver import convert as stages
+from burnish.pipeline.driver.job import Job, Made
+from burnish.pipeline.driver.sorting import sort
+from burnish.pipeline.driver.stored_files import StoredFile
+from burnish.pipeline.driver.stored_results import Slot, files_of
+from burnish.pipeline.errors import BadInputError, BurnishError, ConversionError, SourceChangedError
+from burnish.pipeline.file_names import ResultKey
+from burnish.pipeline.options import QUANTIZED_VARIANTS, Variant
 from burnish.pipeline.report import Report
-from burnish.pipeline.version import VERSION
-from burnish.workers.engine import results
+from burnish.workers.engine.context import OrderContext
+from burnish.workers.engine.job_results import JobResults
 from burnish.workers.engine.protocol import Convert, Reply
-from burnish.workers.engine.site import Site
-from burnish.workers.figures import Figures
-from burnish.workers.records import BatchRecord
-from burnish.workers.storage.local import LocalPlace
-from burnish.workers.storage.locating import locate
-from burnish.workers.storage.place import Place
-from burnish.workers.submit.sources import sample_inputs
+from burnish.workers.engine.second_name import copy_under_name
+from burnish.workers.figures import Figures, VariantFigures
 
 
-def convert(task: Convert, site: Site) -> Reply:
-    batch, job = site.batch, task.job
-    if job.problem:
-        raise BadInputError(job.problem)
-    source = locate(job.source)
-    source = site.stored(f"{batch.upload_folder(task.index)}/{source.name}") if job.uploaded else source
-    site.admit(source)
-    result = site.stored(job.name)
-    site.admit(results.report_place(result))
-
-    with site.downloads() as downloads:
-        started = time.perf_counter()
+def convert(task: Convert, context: OrderContext) -> Reply:
+    if task.job.problem:
+        raise BadInputError(task.job.problem)
+    with ExitStack() as cleanup:
         try:
-            model = _fetch_with_side_files(source, downloads / "source")
-        except FileNotFoundError:
-            # Success removes an upload, and Redis may have lost its last writes, that outcome among them.
-            earlier = _earlier_report(result, batch) if job.uploaded else None
-            if earlier and earlier.source.digest == job.digest:
-                return Reply(verdict="done", figures=Figures.of(earlier))
-            raise
-        earlier = None if batch.force else _earlier_report(result, batch)
-        if earlier and earlier.source.digest == source_digest(model):
-            return Reply(verdict="done", skipped=True, figures=Figures.of(earlier))
-        inputs = _fetch_inputs(source, site, downloads / "inputs")
-        fetching = time.perf_counter() - started
-
-        with site.workspace(str(task.index)) as workspace:
-            made = workspace / result.name
-            report = _make(model, made, inputs, batch, task.device)
-            site.await_permission()
-            started = time.perf_counter()
-            results.store(made, report, result)
-    seconds = {"fetch": fetching, **report.seconds, "store": time.perf_counter() - started}
-    return Reply(verdict="done", figures=Figures.of(report), seconds=seconds)
+            return _Attempt(task, context, cleanup).run()
+        except FileNotFoundError as error:
+            if not str(error.filename).startswith(f"{context.batch.uploads}/"):
+                raise
+    raise BadInputError(
+        "its uploaded files are gone; `burnish retry` on the submitting host uploads them again"
+    )
 
 
-def _fetch_with_side_files(source: Place, folder: Path) -> Path:
-    model = source.fetch(folder)
-    if not isinstance(source, LocalPlace) and model.suffix.lower() == ".onnx":
-        for name in side_files(model):
-            # The pipeline has the words for a side file that is missing.
-            with suppress(FileNotFoundError):
-                (source.parent / name).fetch(folder, name)
-    return model
+@dataclass(frozen=True)
+class _Stored:
+    report: Report
+    report_name: str
+    staged: Path | None = None
+    """Where this attempt made it."""
 
 
-def _earlier_report(result: Place, batch: BatchRecord) -> Report | None:
-    """That of a whole result which this release has made with the batch's options."""
-    report = results.read_report(result)
-    wanted = (VERSION, batch.kind, batch.options)
-    if report is None or (report.version, report.kind, report.options) != wanted:
-        return None
-    return report if results.is_whole(result, report) else None
+class _Attempt:
+    """Each result is stored as soon as it is made, so another attempt makes only the missing ones."""
 
+    def __init__(self, task: Convert, context: OrderContext, cleanup: ExitStack) -> None:
+        self._task, self._context, self._batch, self._cleanup = task, context, context.batch, cleanup
+        self._downloads = cleanup.enter_context(context.downloads())
+        self._results = JobResults(context.batch, task.job, task.index, self._downloads, context.admit)
+        self._stored: dict[ResultKey, _Stored] = {}
+        self._failures: list[str] = []
+        self._seconds: dict[str, float] = defaultdict(float)
+        self._was_verified = False
 
-def _fetch_inputs(source: Place, site: Site, folder: Path) -> Path | None:
-    if site.batch.kind == "sort" or not site.batch.options.verify:
-        return None
-    # The pipeline would read this option as a path of its own, past the worker's roots.
-    if given := site.batch.inputs or next(iter(site.batch.options.verify_inputs), None):
-        return site.admit(locate(given)).fetch(folder)
-    with suppress(FileNotFoundError):
-        return site.admit(sample_inputs(source)).fetch(folder)
-    return None
-
-
-def _make(model: Path, made: Path, inputs: Path | None, batch: BatchRecord, device: Device) -> Report:
-    if batch.kind == "sort" and device == "auto" and os.environ.get("CUDA_VISIBLE_DEVICES"):
-        # An engine outlives its jobs, so starting CUDA pays even where one job alone would not.
-        with suppress(DeviceError):
-            check_gpu()
-    try:
-        if batch.kind == "sort":
-            return sort_file(model, made, batch.options, device=device)
-        with about(model.name), staging_folder(made) as folder:
-            result = convert_model(
-                Job(model, batch.options, (inputs,) if inputs else (), device=device), folder
+    def run(self) -> Reply:
+        results = self._results
+        try:
+            if not self._keep(None, None):
+                with self._timing("fetch"):
+                    job = results.local_job(self._task.device)
+                self._store(None, self._make(job), None)
+            parent = self._stored[None].report
+            self._derive(
+                [each for each in results.files.options.variants if not self._keep(each, parent)], parent
             )
-            publish(result.staged, result.report, made)
-        return result.report
-    except Exception:
-        if device == "cpu" or not cuda_faulted():
+            if "quantized" in results.names and (int8 := self._stored.get("int8")):
+                self._copy_as_quantized(int8.report)
+        except (BadInputError, ConversionError):
+            results.files.require_unchanged()  # Half of one version and half of another is no model.
             raise
-        return _make(model, made, inputs, batch, "cpu")
+        return self._reply()
+
+    def _keep(self, key: ResultKey, parent: Report | None) -> bool:
+        """Whether the stored result is up to date."""
+        slot = self._results.slot(key)
+        if key is None and slot.report:
+            self._was_verified = slot.report.verification.status == "verified"
+        if self._results.why_due(key, slot, parent) or slot.report is None:
+            return False
+        report_file = self._report_file(key, slot)
+        report = self._results.placed(key, slot.report, parent, is_new=False)
+        self._stored[key] = _Stored(slot.refresh(report, report_file), report_file.name)
+        return True
+
+    def _make(self, job: Job) -> Made:
+        is_sort = self._batch.kind == "sort"
+        if is_sort and job.device == "auto" and os.environ.get("CUDA_VISIBLE_DEVICES"):
+            # An engine outlives its jobs, so starting CUDA pays even where one job alone would not.
+            with suppress(DeviceError):
+                check_gpu()
+        try:
+            return (sort if is_sort else stages.convert)(job, self._workspace)
+        except Exception:
+            if job.device == "cpu" or not cuda_faulted():
+                raise
+            return self._make(replace(job, device="cpu"))
+
+    def _derive(self, variants: list[Variant], parent: Report, *, on_cpu: bool = False) -> None:
+        if not variants:
+            return
+        with self._timing("fetch"):
+            made = self._fetch(None)
+            job = self._results.local_job(
+                "cpu" if on_cpu else self._task.device,
+                source=None if self._results.files.options.latency else made.staged.path,
+                calibrating=any(variant in QUANTIZED_VARIANTS for variant in variants),
+            )
+        missing = list(variants)
+        try:
+            for variant, derived in stages.derive_variants(job, made, variants, self._workspace):
+                self._require_in_place(None)
+                self._store_variant(variant, derived, parent)
+                missing.remove(variant)
+        except Exception:
+            if job.device == "cpu" or not cuda_faulted():
+                raise
+            self._derive(missing, parent, on_cpu=True)
+
+    def _copy_as_quantized(self, int8: Report) -> None:
+        if not self._keep("quantized", int8):
+            copy = copy_under_name(self._fetch("int8"), self._results.names["quantized"], self._workspace)
+            self._require_in_place("int8")
+            self._store_variant("quantized", copy, int8)
+
+    def _store_variant(self, key: ResultKey, derived: Made | BurnishError, parent: Report) -> None:
+        if isinstance(derived, BurnishError):
+            self._results.files.require_unchanged()
+            self._failures.append(str(derived))
+            return
+        try:
+            self._store(key, derived, parent)
+        except ConversionError as error:
+            self._failures.append(f"the variant {derived.report.variant} failed: {error}")
+
+    def _store(self, key: ResultKey, made: Made, parent: Report | None) -> None:
+        report = self._results.placed(key, made.report, parent, is_new=True)
+        self._results.files.require_unchanged()
+        self._context.await_permission()
+        with self._timing("store"):
+            slot = self._results.slot(key, self._workspace)
+            if not self._batch.overwrite:
+                slot = slot.replaceable(files_of(made.staged.path, report, slot.model.name))
+            report_file = self._report_file(key, slot)
+            report = slot.replace(made.staged.path, report, report_file)
+        for stage, seconds in report.seconds.items():
+            self._seconds[stage] += seconds
+        self._stored[key] = _Stored(report, report_file.name, made.staged.path)
+
+    def _report_file(self, key: ResultKey, slot: Slot) -> StoredFile:
+        is_taken = key is None and self._task.job.report_name_is_taken
+        return slot.report_file_for(usual_name_is_taken=is_taken, overwrite=self._batch.overwrite)
+
+    def _fetch(self, key: ResultKey) -> Made:
+        """A stored result on a local disk, to derive others from."""
+        stored, place, folder = self._stored[key], self._results.place(key), self._downloads / f"result-{key}"
+        if stored.staged and stored.staged.exists():
+            return Made.stored_at(stored.staged, stored.report)
+        try:
+            for name in stored.report.result.side_files:
+                (place.parent / name).fetch(folder)
+            return Made.stored_at(place.fetch(folder), stored.report)
+        except FileNotFoundError:
+            self._require_in_place(key)
+            raise
+
+    def _require_in_place(self, key: ResultKey) -> None:
+        place, placement = self._results.place(key), self._stored[key].report.placement
+        stamp = placement and placement.stamps[place.name]
+        if place.stamp() != stamp:
+            slot = self._results.slot(key)
+            if not (slot.report and slot.report.result == self._stored[key].report.result and slot.is_whole):
+                raise SourceChangedError(f"another process replaced {place.name!r} while its job was running")
+
+    def _reply(self) -> Reply:
+        def is_old(stored: _Stored) -> bool:
+            """What an earlier attempt has made is this batch's work too."""
+            return not (stored.report.placement and stored.report.placement.batch == self._batch.id)
+
+        main, names = self._stored[None], self._results.names
+        skipped = not self._failures and all(map(is_old, self._stored.values()))
+        variants = tuple(
+            VariantFigures.of(
+                variant, name, stored.report, report_name=stored.report_name, skipped=is_old(stored)
+            )
+            for key, name in names.items()
+            if (stored := self._stored.get(key)) and (variant := stored.report.variant)
+        )
+        figures = Figures.of(main.report, variants, report_name=main.report_name)
+        changes = {
+            "lost_verification": self._was_verified
+            and not figures.verified
+            and self._batch.kind == "convert",
+            "seconds": 0 if is_old(main) and not skipped else figures.seconds,
+        }
+        return Reply(
+            verdict="refused" if self._failures else "done",
+            cause="\n".join(self._failures) or None,
+            skipped=skipped,
+            figures=figures.model_copy(update=changes),
+            seconds=self._seconds,
+        )
+
+    @cached_property
+    def _workspace(self) -> Path:
+        return self._cleanup.enter_context(self._context.workspace(str(self._task.index)))
+
+    @contextmanager
+    def _timing(self, stage: str) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self._seconds[stage] += time.perf_counter() - started

@@ -15,6 +15,7 @@ from burnish.kernels import DeviceError
 from burnish.kernels.devices import cuda_faulted
 from burnish.pipeline.errors import BurnishError, OptionError, SourceChangedError
 from burnish.workers.engine import closing, converting
+from burnish.workers.engine.context import OrderContext
 from burnish.workers.engine.protocol import (
     MAY_STORE,
     READY,
@@ -25,7 +26,6 @@ from burnish.workers.engine.protocol import (
     Reply,
     Summarize,
 )
-from burnish.workers.engine.site import Site
 from burnish.workers.errors import StoreError, StoreOutageError
 from burnish.workers.storage.probing import probe
 
@@ -55,16 +55,16 @@ def serve(worker: Connection, scratch: Path) -> None:
 
 def _answer(order: Order, scratch: Path, await_permission: Callable[[], None]) -> Reply:
     try:
-        site = Site(order.batch, order.local_roots, scratch, await_permission)
+        context = OrderContext(order.batch, order.local_roots, scratch, await_permission)
         match order.task:
             case Convert():
-                return converting.convert(order.task, site)
+                return converting.convert(order.task, context)
             case RemoveUpload():
-                closing.remove_upload(order.task.uploaded, site)
+                closing.remove_upload(order.task.uploaded, context)
             case Summarize():
-                closing.summarize(order.task, site)
+                closing.summarize(order.task, context)
             case Probe():
-                probe(site.stored(order.batch.folder))
+                probe(context.stored(order.batch.folder))
         return Reply(verdict="done")
     except StoreOutageError as error:
         return Reply(verdict="outage", cause=_text(error))

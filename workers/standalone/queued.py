@@ -9,14 +9,14 @@ from urllib.parse import quote
 
 from burnish.workers.errors import QueueError, QueueOutageError
 from burnish.workers.figures import Entry
-from burnish.workers.host.engine_pool import Crew
+from burnish.workers.host.engine_pool import EnginePool
 from burnish.workers.host.worker import Worker
 from burnish.workers.ledger.batches import Batches
 from burnish.workers.ledger.connection import Connection
 from burnish.workers.lifetime import die_with_parent, scratch_folder
 from burnish.workers.settings import load_settings
 from burnish.workers.status import Status
-from burnish.workers.submit.plan import Plan
+from burnish.workers.submit.plan import BatchPlan
 from burnish.workers.submit.producer import Producer
 
 _LONGEST_SOCKET_PARENT = 60
@@ -25,15 +25,19 @@ _SECONDS_TO_START = 30
 
 
 def run_queued(
-    plan: Plan, crew: Crew, program: str, limits: dict[str, object], progress: Callable[[Status], None]
+    plan: BatchPlan,
+    engines: EnginePool,
+    program: str,
+    limits: dict[str, object],
+    progress: Callable[[Status], None],
 ) -> tuple[Status, list[Entry]]:
     with _private_server(program) as url:
         settings = load_settings(redis_url=url, **limits)
         batches = Batches(Connection(settings), settings)
-        worker = Worker(settings, crew, local_roots=["/"])
+        worker = Worker(settings, engines, local_roots=["/"], alone=True)
         worker.start()
         try:
-            Producer(settings, workers_are_local=True).queue(plan)
+            Producer(settings).queue(plan)
             while (status := batches.status(plan.batch.id)).state != "ended":
                 progress(status)
                 if worker.has_ended():
@@ -44,7 +48,7 @@ def run_queued(
             raise QueueError("the private Redis server has stopped; run again to resume") from None
         finally:
             worker.abort()
-            crew.close()
+            engines.close()
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from burnish.workers.storage.place import Place
 
 _SCHEMES = ("s3", "gs", "az")
 _BUCKET = re.compile(r"(?!\.)[\w.*?\[\]-]+", re.ASCII)
+_QUERY = re.compile(r"\?\w+=")
 _URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+]*)://([^/]*)(.*)", re.DOTALL)
 
 
@@ -22,13 +23,21 @@ def locate(reference: str | os.PathLike[str]) -> Place:
     if url is None:
         if not text:
             raise StoreError("a source or the destination is empty")
-        if text.startswith(tuple(f"{scheme}:/" for scheme in _SCHEMES)):
+        if text.startswith(tuple(f"{scheme}:/" for scheme in (*_SCHEMES, "hf"))):
             # pathlib makes this of a URL, too.
             raise StoreError(f"{text.partition(':')[0]}:/ lacks a slash; a URL is like s3://bucket/key")
         return LocalPlace(Path(os.path.expanduser(text)).absolute())  # noqa: PTH111  Path's raises on "~x".
     scheme, bucket, key = url[1].lower(), url[2], url[3]
     if scheme == "file" and bucket in ("", "localhost"):
         return LocalPlace(Path(unquote(key)))
+    if scheme == "hf" and ":" not in bucket and not _QUERY.search(key):
+        from burnish.workers.storage.hub import locate_in_hub
+
+        return locate_in_hub(f"hf://{bucket}{key}")
+    if scheme == "hf":
+        raise StoreError(
+            "an hf:// address must name only a repository and a path; the token comes from HF_TOKEN"
+        )
     if "@" in bucket or ":" in bucket or SIGNATURE.search(text):
         raise StoreError(
             "a URL must name only a bucket and a key, as in s3://bucket/key; "
@@ -36,7 +45,9 @@ def locate(reference: str | os.PathLike[str]) -> Place:
         )
     if scheme not in _SCHEMES or not _BUCKET.fullmatch(bucket):
         shown = redact(text.partition("?")[0])  # A download link's query may be a credential.
-        raise StoreError(f"{shown}: expected a local path or s3://, gs:// or az:// with a bucket's name")
+        raise StoreError(
+            f"{shown}: expected a local path, hf://, or s3://, gs:// or az:// with a bucket's name"
+        )
 
     from burnish.workers.storage.remote import RemotePlace
 

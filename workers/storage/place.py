@@ -10,7 +10,7 @@ from typing import Self
 class Place(ABC):
     """A file or a folder. `str` gives the reference that `locate` reads.
 
-    What is absent raises FileNotFoundError, whatever the store.
+    What is absent raises FileNotFoundError, whatever the store. Every place is a `StoredFile`.
     """
 
     @property
@@ -28,9 +28,19 @@ class Place(ABC):
     def identity(self) -> str:
         """Equal for two references to one file."""
 
+    def address(self) -> str:
+        """Stays the same from night to night, even if a link or a branch then leads elsewhere."""
+        return str(self)
+
     @abstractmethod
-    def size(self) -> int | None:
-        """None if there is no such file."""
+    def stamp(self) -> str | None: ...
+
+    @abstractmethod
+    def names(self) -> list[str]:
+        """The names of the files directly in this folder."""
+
+    @abstractmethod
+    def size(self) -> int | None: ...
 
     @abstractmethod
     def files(self) -> Iterator[tuple[str, int]]:
@@ -40,19 +50,17 @@ class Place(ABC):
     def read(self) -> bytes: ...
 
     @abstractmethod
-    def fetch(self, folder: Path, name: str | None = None) -> Path:
-        """This file on a local disk: where it lies, or else a copy in `folder`."""
+    def fetch(self, folder: Path, name: str | None = None) -> Path: ...
 
     @abstractmethod
-    def receive(self, file: Path, stop: Event | None = None) -> None:
-        """Become the local `file`, which may be gone afterwards. Readers see all of it or none.
+    def receive(self, file: Path, stop: Event | None = None) -> str: ...
 
-        An upload fails soon after `stop` is set.
-        """
+    def receive_copy(self, file: Path, stop: Event | None = None) -> str:
+        """Like `receive`, but the file stays. Only a local place would have moved it."""
+        return self.receive(file, stop)
 
     @abstractmethod
-    def remove(self) -> None:
-        """Remove this file, if it exists."""
+    def remove(self) -> None: ...
 
     @abstractmethod
     def remove_folder(self) -> None:

@@ -66,6 +66,9 @@ class Batch:
         return self.status()
 
     def retry(self) -> Status:
-        """Queue the failed jobs again, and no others."""
-        self._batches.retry(self.id)
+        """Queue the failed jobs again, and no others. Their local files are uploaded again."""
+        from burnish.workers.submit.uploads import upload_again
+
+        batches = self._batches
+        batches.retry(self.id, upload_again(batches.record(self.id), batches.failed_jobs(self.id)))
         return self.status()

@@ -1,24 +1,23 @@
 """Queues a batch for the fleet."""
 
-import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from threading import Event, Thread
 from typing import Any
 
-from burnish.pipeline.options import checked_options
-from burnish.workers import queues
-from burnish.workers.errors import QueueError
+from burnish.workers.engine.context import remove_abandoned_workspaces
+from burnish.workers.errors import QueueError, StoreError
 from burnish.workers.ledger.batches import CHUNK, Batches
 from burnish.workers.ledger.connection import Connection, patiently
+from burnish.workers.lifetime import scratch_folder
 from burnish.workers.records import BatchRecord, JobRecord
 from burnish.workers.settings import Settings, load_settings
-from burnish.workers.storage.local import LocalPlace
 from burnish.workers.storage.locating import locate
 from burnish.workers.submit import uploads
 from burnish.workers.submit.batch import Batch
-from burnish.workers.submit.plan import Plan, make_plan
-from burnish.workers.submit.sources import Reference, Source
+from burnish.workers.submit.lists import Reference
+from burnish.workers.submit.plan import BatchOptions, BatchPlan, keyword_options, make_plan
 
 _UPLOAD_CHUNK = 32
 _SECONDS_OF_PATIENCE = 60
@@ -28,66 +27,89 @@ def submit(
     sources: Reference | Iterable[Reference],
     out: Reference,
     *,
+    config: Reference | None = None,
+    root: Reference | None = None,
     sort_only: bool = False,
-    priority: bool = False,
     force: bool = False,
+    overwrite: bool = False,
+    prune: bool = False,
+    publish: bool = False,
+    staging: Reference | None = None,
+    priority: bool = False,
     redis_url: str | None = None,
     **options: Any,
 ) -> Batch:
     """Queue a job for each model, and return when all are queued.
 
+    It takes the arguments of `burnish.run` that describe a batch, and these:
+
     Args:
-        sources: Files, folders, globs, `@list.txt`, or objects and prefixes in `s3://`, `gs://` or `az://`.
-        out: The folder or prefix for the results.
-        sort_only: Only sort, which takes `.npz` edge lists too.
+        staging: The prefix to which local files are uploaded, in place of the destination.
         priority: Pass the batches that were queued without it.
-        force: Convert even where the stored result is up to date.
         redis_url: The fleet's address, in place of BURNISH_REDIS_URL.
-        options: The conversion options, as `burnish.optimize` takes them.
     """
-    chosen = checked_options(options)
-    producer = Producer(load_settings(redis_url=redis_url))
-    references = [sources] if isinstance(sources, str | os.PathLike) else sources
-    plan = make_plan(references, out, chosen, sort_only=sort_only, force=force, priority=priority)
-    producer.queue(plan)
+    how = BatchOptions(
+        config=config,
+        root=root,
+        sort_only=sort_only,
+        force=force,
+        overwrite=overwrite,
+        prune=prune,
+        publish=publish,
+        staging=staging,
+        priority=priority,
+    )
+    with scratch_folder() as arrays:
+        chosen = keyword_options(options, config, arrays)
+        producer = Producer(load_settings(redis_url=redis_url))
+        plan = make_plan(sources, out, chosen, how)
+        producer.queue(plan, temporary=list(arrays.glob("*.npz")))
     return Batch(plan.batch.id, redis_url=redis_url)
 
 
 class Producer:
-    def __init__(self, settings: Settings, *, workers_are_local: bool = False) -> None:
+    def __init__(self, settings: Settings) -> None:
         connection = Connection(settings)
         connection.ping()
         self._settings = settings
         self._batches = Batches(connection, settings)
-        self._workers_are_local = workers_are_local
 
-    def queue(self, plan: Plan, progress: Callable[[int], None] = lambda queued: None) -> None:
-        batch, sources = plan.batch, plan.sources
-        uploading = not (self._workers_are_local or isinstance(locate(batch.destination), LocalPlace))
-        if uploading:
-            batch = uploads.with_uploaded_inputs(batch)
-        uploading = uploading and any(isinstance(source.place, LocalPlace) for source in sources)
-        chunk = _UPLOAD_CHUNK if uploading else CHUNK
-
-        with self._submission(batch, len(sources)), uploads.uploader(batch) as upload_all:
-            queued = 0
-            while part := sources[queued : queued + chunk]:
-                indexes = range(queued, queued + len(part))
+    def queue(
+        self,
+        plan: BatchPlan,
+        progress: Callable[[int], None] = lambda queued: None,
+        temporary: Collection[Path] = (),
+    ) -> None:
+        """`temporary` files are gone before the workers need them, so they are uploaded in any case."""
+        batch, total = plan.batch, len(plan.jobs)
+        remove_abandoned_workspaces(locate(batch.destination))
+        uploading = bool(temporary) or (batch.uploading and _has_local_files(plan))
+        queued, chunk = 0, _UPLOAD_CHUNK if uploading else CHUNK
+        with self._submission(batch, total):
+            try:
+                with uploads.uploader(batch, lambda path: batch.uploading or path in temporary) as upload_all:
+                    while indexes := range(queued, min(queued + chunk, total)):
+                        jobs = {index: plan.jobs[index].record for index in indexes}
+                        queued = self._add(plan, upload_all(jobs) if uploading else jobs)
+                        progress(queued)
+            except BaseException:
                 if uploading:
-                    records = upload_all(indexes, part)
-                else:
-                    records = [JobRecord(name=source.name, source=str(source.place)) for source in part]
-                queued = self._add(batch, zip(indexes, part, records, strict=True))
-                progress(queued)
+                    self._remove_unneeded_uploads(batch, queued + chunk)
+                raise
 
-    def _add(self, batch: BatchRecord, jobs: Iterable[tuple[int, Source, JobRecord]]) -> int:
-        rows = [
-            (
-                index,
-                queues.route(batch.kind, source.size, batch.urgent, self._settings.gpu_min_bytes),
-                record.model_dump_json(exclude_none=True),
+    def _remove_unneeded_uploads(self, batch: BatchRecord, end: int) -> None:
+        """A cancelled batch may have ended before the last uploads did."""
+        with suppress(QueueError, StoreError):
+            status = self._batches.status(batch.id)
+            uploads.remove_uploads(
+                batch, range(status.total, end) if status.queued or status.running else None
             )
-            for index, source, record in jobs
+
+    def _add(self, plan: BatchPlan, jobs: Mapping[int, JobRecord]) -> int:
+        batch = plan.batch
+        rows = [
+            (index, plan.queue_of(index, self._settings), record.model_dump_json(exclude_none=True))
+            for index, record in jobs.items()
         ]
         queued = patiently(lambda: self._batches.add(batch.id, rows), _SECONDS_OF_PATIENCE)
         if queued is None:
@@ -119,3 +141,11 @@ class Producer:
             patiently(lambda: self._batches.seal(batch.id), _SECONDS_OF_PATIENCE)
         finally:
             over.set()
+
+
+def _has_local_files(plan: BatchPlan) -> bool:
+    def named(job: JobRecord) -> list[str]:
+        options = job.options or plan.batch.options
+        return [job.source, *options.verify_inputs, options.calibration or ""]
+
+    return any(reference.startswith("/") for job in plan.jobs for reference in named(job.record))

@@ -1,27 +1,25 @@
-"""From what the user typed to a checked list of sources, each with the name of its result."""
+"""From what the user typed to a list of sources, each with the name of its result."""
 
-import fnmatch
-import glob
-import os
 import posixpath
-import re
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from burnish.pipeline import file_names
+from burnish.pipeline.driver.stored_results import is_foreign, read_report
 from burnish.pipeline.errors import BadInputError
+from burnish.pipeline.file_names import CALIBRATION_SUFFIX, REPORT_SUFFIX
+from burnish.workers.engine.repositories import repository_of
 from burnish.workers.records import BATCHES_FOLDER, Kind
 from burnish.workers.storage.local import LocalPlace
 from burnish.workers.storage.locating import locate
+from burnish.workers.storage.parallel import in_parallel
 from burnish.workers.storage.place import Place
-
-Reference = str | os.PathLike[str]
+from burnish.workers.submit.lists import Reference, open_lists
+from burnish.workers.submit.patterns import WILDCARD, matching_files
 
 _SUFFIXES: dict[Kind, tuple[str, ...]] = {"convert": (".onnx",), "sort": (".onnx", ".npz")}
-_SAMPLE_INPUTS = re.compile(r"(.*)\.\d+\.npz", re.IGNORECASE | re.DOTALL)
-_WILDCARD = re.compile(r"[*?[]")
-_PARALLEL_REQUESTS = 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,135 +28,198 @@ class Source:
     name: str
     """The result's path under the destination."""
     size: int
+    is_named: bool = False
+    """The user named this very file, and not a folder or a glob that holds it."""
+    samples: tuple[str, ...] = ()
+    report_name_is_taken: bool = False
 
 
-def sample_inputs(model: Place) -> Place:
-    """Where a model's own inputs for verification would be: NAME.0.npz beside NAME.onnx."""
-    return model.parent / f"{model.name.rpartition('.')[0]}.0.npz"
-
-
-def list_sources(references: Iterable[Reference], destination: Place, kind: Kind) -> list[Source]:
-    """Every source once. Refuses a batch whose results would overwrite each other or a source."""
-    by_name: dict[str, Source] = {}
-    for reference, place, size in _looked_up(list(_open_lists(references))):
-        for source in _expand(reference, place, size, destination, kind):
-            other = by_name.setdefault(source.name, source)
-            if other is not source and other.place.identity() != source.place.identity():
-                raise BadInputError(
-                    f"{other.place} and {source.place} would both be stored as {destination / source.name}; "
-                    "give a folder or a glob that holds both, which keeps their paths apart"
-                )
-    if not by_name:
+def list_sources(
+    references: Iterable[Reference],
+    destination: Place,
+    kind: Kind,
+    *,
+    root: Reference | None = None,
+    publishing: bool = False,
+    note: Callable[[str], None] = lambda line: None,
+) -> list[Source]:
+    """Every source once. Every reference that gives none is named in one error."""
+    typed = list(open_lists(references))
+    places = [locate(reference) for reference, _ in typed]
+    sizes = in_parallel(lambda place: place.size(), places, *places)
+    lister, problems = _Lister(destination, kind, note), []
+    sources: list[Source] = []
+    for (reference, line), place, size in zip(typed, places, sizes, strict=True):
+        try:
+            sources += lister.expand(reference, place, size)
+        except BadInputError as error:
+            problems.append(f"{line}: {error}" if line else str(error))
+    if problems:
+        raise BadInputError("\n".join(problems))
+    if not sources:
         raise BadInputError("there are no sources")
-    identities = {source.place.identity() for source in by_name.values()}
-    for source in by_name.values():
-        if (destination / source.name).identity() in identities:
-            raise BadInputError(
-                f"the result of {source.place} would overwrite the source {destination / source.name}; "
-                "choose another destination"
+    if root is not None:
+        sources = _under_root(sources, root)
+    elif publishing:
+        sources = in_parallel(_within_repository, sources, *places)
+    return lister.with_neighbours(_each_once(sources, destination))
+
+
+class _Folder:
+    """The names in one folder."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self.names = set(names)
+        self.samples = file_names.sample_inputs_by_stem(self.names)
+        stems = {name[: -len(".onnx")] for name in self.names if name.lower().endswith(".onnx")}
+        self.all_samples = {name for stem in stems for name in self.samples.get(stem, ())}
+
+
+class _Lister:
+    def __init__(self, destination: Place, kind: Kind, note: Callable[[str], None]) -> None:
+        self._destination, self._suffixes, self._note = destination, _SUFFIXES[kind], note
+        self._folders: dict[Place, _Folder] = {}
+
+    def expand(self, reference: str, place: Place, size: int | None) -> list[Source]:
+        suffixes = self._suffixes
+        # A store may show a folder as an empty object.
+        if size is not None and (
+            size or isinstance(place, LocalPlace) or place.name.lower().endswith(suffixes)
+        ):
+            return self._named_file(place, size)
+
+        folder, files = place, dict(place.files())
+        if files:
+            self._remember(folder, files)
+        elif WILDCARD.search(reference):
+            folder, files = matching_files(place)
+        elif not (isinstance(place, LocalPlace) and place.path.is_dir()):
+            raise BadInputError(f"{place}: no such file or folder")
+
+        # What lies in the destination is a result, or in the way of one.
+        own = f"{self._destination.identity()}/".removeprefix(folder.identity().rstrip("/") + "/") or "/"
+        found = [
+            Source(folder / name, name, files[name])
+            for name in sorted(files)
+            if name.lower().endswith(suffixes) and not name.startswith(own) and not _is_set_apart(name)
+        ]
+        sources = [source for source in found if not self._is_sample(source.place)]
+        if not sources:
+            raise BadInputError(f"{place}: found no {' or '.join(suffixes)} file")
+        return self._without_results(sources, place)
+
+    def with_neighbours(self, sources: list[Source]) -> list[Source]:
+        def completed(source: Source) -> Source:
+            place, beside = source.place, self._folder(source.place.parent)
+            usual = place.name + REPORT_SUFFIX
+            return replace(
+                source,
+                samples=tuple(beside.samples.get(place.name.rpartition(".")[0], ())),
+                report_name_is_taken=usual in beside.names and is_foreign(place.parent / usual),
             )
+
+        folders = list({source.place.parent for source in sources})
+        in_parallel(self._folder, folders, *folders)
+        return in_parallel(completed, sources, *folders)
+
+    def _named_file(self, place: Place, size: int) -> list[Source]:
+        if self._is_sample(place):
+            return []
+        if place.name.lower().endswith(self._suffixes):
+            return [Source(place, place.name, size, is_named=True)]
+        hint = {
+            ".npz": "; an edge list needs --sort-only",
+            ".txt": f"; a list of sources is given as @{place.name}",
+        }
+        suffix = Path(place.name).suffix.lower()
+        raise BadInputError(f"{place}: expected an {' or '.join(self._suffixes)} file{hint.get(suffix, '')}")
+
+    def _without_results(self, sources: list[Source], given: Place) -> list[Source]:
+        """Another destination may lie among the sources. If there are only its results, they are meant."""
+        are_results = in_parallel(self._is_nested_result, sources, given)
+        if all(are_results) or not any(are_results):
+            return sources
+        self._note(f"Left out {sum(are_results):,} results of other batches that lie within {given}.")
+        return [source for source, is_result in zip(sources, are_results, strict=True) if not is_result]
+
+    def _is_nested_result(self, source: Source) -> bool:
+        folder = source.place.parent
+        if "/" not in source.name:
+            return False
+        for name in self._folder(folder).names.intersection(file_names.report_names(source.place.name)):
+            with suppress(FileNotFoundError):
+                report = read_report(folder / name)
+                if report and report.placement:
+                    return source.name.endswith(f"/{report.placement.name}")
+                if report and report.fingerprint is None:
+                    return _lies_in_a_destination(source)
+        return False
+
+    def _is_sample(self, place: Place) -> bool:
+        return place.name.lower().endswith(".npz") and place.name in self._folder(place.parent).all_samples
+
+    def _remember(self, folder: Place, files: Iterable[str]) -> None:
+        names: dict[str, list[str]] = {}
+        for within, name in map(posixpath.split, files):
+            names.setdefault(within, []).append(name)
+        self._folders |= {folder / within if within else folder: _Folder(names[within]) for within in names}
+
+    def _folder(self, place: Place) -> _Folder:
+        if place not in self._folders:
+            self._folders[place] = _Folder(place.names())
+        return self._folders[place]
+
+
+def _is_set_apart(name: str) -> bool:
+    return any(
+        folder == BATCHES_FOLDER or folder.endswith(CALIBRATION_SUFFIX) for folder in name.split("/")[:-1]
+    )
+
+
+def _lies_in_a_destination(source: Source) -> bool:
+    """The reports of release 0.1.0 do not say whether a batch wrote them."""
+    folder = source.place
+    for _ in range(source.name.count("/")):
+        folder = folder.parent
+        if any((folder / BATCHES_FOLDER).files()):
+            return True
+    return False
+
+
+def _under_root(sources: list[Source], root: Reference) -> list[Source]:
+    # A root may lie above the Hub's repositories, as hf://Xenova does, where there is no place.
+    is_above_repositories = (
+        isinstance(root, str) and root.startswith("hf://") and root.strip("/").count("/") < 3
+    )
+    prefix = (str(root) if is_above_repositories else locate(root).address()).removesuffix("/")
+    renamed = []
+    for source in sources:
+        if not source.place.address().startswith(f"{prefix}/"):
+            raise BadInputError(f"{source.place} does not lie under --root {root}")
+        renamed.append(replace(source, name=source.place.address().removeprefix(f"{prefix}/")))
+    return renamed
+
+
+def _within_repository(source: Source) -> Source:
+    """`--publish` keeps the repository's paths, even if the user named only a part of it."""
+    if "/" not in source.name and (repository := repository_of(source.place)):
+        return replace(source, name=source.place.address().removeprefix(f"{repository.address()}/"))
+    return source
+
+
+def _each_once(sources: list[Source], destination: Place) -> list[Source]:
+    by_name: dict[str, Source] = {}
+    for source in sources:
+        other = by_name.setdefault(source.name, source)
+        if other is not source and other.place.identity() != source.place.identity():
+            raise BadInputError(
+                f"{other.place} and {source.place} would both be stored as {destination / source.name}; "
+                "give --root DIR, which keeps their paths under DIR apart"
+            )
+        if source.is_named:
+            by_name[source.name] = source
         try:
             f"{source.place}{destination}".encode()
         except UnicodeEncodeError:
             raise BadInputError(f"{source.place}: its path or its result's is not UTF-8; rename it") from None
     return list(by_name.values())
-
-
-def _open_lists(references: Iterable[Reference]) -> Iterator[Reference]:
-    for reference in references:
-        if not (isinstance(reference, str) and reference.startswith("@")):
-            yield reference
-            continue
-        listing = locate(reference[1:])
-        try:
-            lines = listing.read().decode("utf-8-sig").splitlines()
-        except UnicodeDecodeError:
-            raise BadInputError(f"{listing}: a list of sources must be saved as UTF-8 text") from None
-        yield from filter(None, map(str.strip, lines))
-
-
-def _looked_up(references: Sequence[Reference]) -> Iterable[tuple[Reference, Place, int | None]]:
-    """Each with its place and size. A list may name many objects, and each costs a round trip."""
-    places = [locate(reference) for reference in references]
-    with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
-        ask = map if all(isinstance(place, LocalPlace) for place in places) else pool.map
-        return zip(references, places, list(ask(lambda place: place.size(), places)), strict=True)
-
-
-def _expand(
-    reference: Reference, place: Place, size: int | None, destination: Place, kind: Kind
-) -> list[Source]:
-    suffixes = _SUFFIXES[kind]
-    # A store may show a folder as an empty object.
-    if size is not None and (size or isinstance(place, LocalPlace) or place.name.lower().endswith(suffixes)):
-        return _named_file(place, size, kind)
-
-    folder, files = place, dict(place.files())
-    if not files and _WILDCARD.search(os.fspath(reference)):
-        folder, files = _match(place)
-    elif not files and not (isinstance(place, LocalPlace) and place.path.is_dir()):
-        raise BadInputError(f"{place}: no such file or folder")
-
-    # A destination inside the folder holds the results of an earlier run, which are no sources.
-    results = f"{destination.identity()}/".removeprefix(folder.identity().rstrip("/") + "/") or "/"
-    sources = [
-        Source(folder / name, name, files[name])
-        for name in sorted(files)
-        if name.lower().endswith(suffixes)
-        and not name.startswith(results)
-        and BATCHES_FOLDER not in name.split("/")
-        and not _is_sample_inputs(folder / name)
-    ]
-    if not sources:
-        raise BadInputError(f"{place}: found no {' or '.join(suffixes)} file")
-    return sources
-
-
-def _named_file(place: Place, size: int, kind: Kind) -> list[Source]:
-    if _is_sample_inputs(place):
-        return []
-    if place.name.lower().endswith(_SUFFIXES[kind]):
-        return [Source(place, place.name, size)]
-    hint = {
-        ".npz": "; an edge list needs --sort-only",
-        ".txt": f"; a list of sources is given as @{place.name}",
-    }
-    suffix = Path(place.name).suffix.lower()
-    raise BadInputError(f"{place}: expected an {' or '.join(_SUFFIXES[kind])} file{hint.get(suffix, '')}")
-
-
-def _is_sample_inputs(place: Place) -> bool:
-    numbered = _SAMPLE_INPUTS.fullmatch(place.name)
-    return numbered is not None and any(
-        (place.parent / (numbered[1] + suffix)).size() is not None for suffix in (".onnx", ".ONNX", ".Onnx")
-    )
-
-
-def _match(pattern: Place) -> tuple[Place, dict[str, int]]:
-    """The last folder before the first wildcard, and the files under it that match or lie in a match."""
-    folder, rest = pattern.parent, pattern.name
-    while _WILDCARD.search(str(folder)) and not (isinstance(folder, LocalPlace) and folder.path.is_dir()):
-        if folder == folder.parent:
-            raise BadInputError(f"{pattern}: a bucket's name cannot be a pattern")
-        folder, rest = folder.parent, f"{folder.name}/{rest}"
-    if not isinstance(folder, LocalPlace):
-        parts = rest.split("/")
-        return folder, {name: size for name, size in folder.files() if _lies_in(name.split("/"), parts)}
-
-    files: dict[str, int] = {}
-    for match in map(posixpath.normpath, glob.iglob(rest, root_dir=folder.path, recursive=True)):  # noqa: PTH207
-        if (folder.path / match).is_dir():
-            files |= {f"{match}/{name}": size for name, size in (folder / match).files()}
-        else:
-            files[match] = (folder / match).size() or 0
-    if any(".." in name.split("/") for name in files):
-        raise BadInputError(f"{pattern}: .. cannot follow a wildcard")
-    return folder, files
-
-
-def _lies_in(path: list[str], pattern: list[str]) -> bool:
-    if not pattern or not path:
-        return not pattern
-    if pattern[0] == "**":
-        return _lies_in(path, pattern[1:]) or _lies_in(path[1:], pattern)
-    return fnmatch.fnmatchcase(path[0], pattern[0]) and _lies_in(path[1:], pattern[1:])

@@ -1,19 +1,29 @@
 """How batches look in the terminal: a bar while they run, and a table when they have ended."""
 
-from collections.abc import Callable, Iterator, Sequence
+import json
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import islice
+from typing import TYPE_CHECKING
 
 import typer
 
 from burnish.cli import terminal
 from burnish.workers.figures import Entry
-from burnish.workers.records import BATCHES_FOLDER, PAGE_FILE, Kind
+from burnish.workers.records import BATCHES_FOLDER, NOT_PUBLISHED, PAGE_FILE, Kind
+from burnish.workers.reporting.rows import Row, rows_of_job
 from burnish.workers.reporting.summary import Totals
 from burnish.workers.status import Status
+
+if TYPE_CHECKING:
+    from burnish.workers.submit.preview import Action
 
 _MOST_ROWS = 200
 _MOST_CAUSES = 50
 _FIGURES = ("Nodes", "after", "Size", "after")
+_STYLES = {"verified": "green", "done": "green", "unverified": "yellow", "failed": "red", "cancelled": "red"}
+_TURNED_OFF = "verification was turned off"
 
 
 @contextmanager
@@ -43,24 +53,44 @@ def show_status(status: Status, as_json: bool) -> None:
     _warn_of_gaps(status)
 
 
-def show_ending(status: Status, entries: Sequence[Entry], as_json: bool) -> None:
+def show_ending(status: Status, entries: Sequence[Entry], as_json: bool, *, pruning: bool = False) -> None:
     """Tell how a batch has ended, and exit with status 1 unless all went well."""
     entries = sorted(entries, key=lambda entry: entry.name)
+    failures = {entry.name: entry.cause for entry in entries if entry.state == "failed"}
+    pruned = _pruned(status) if pruning else []
     if as_json:
-        terminal.print_json(status)
+        listed = [{"name": name, "cause": cause} for name, cause in failures.items()]
+        terminal.print_json(
+            status.model_dump(mode="json") | {"failures": listed} | ({"pruned": pruned} if pruning else {})
+        )
     else:
         _show_table(entries, status.kind)
-    failures = [entry for entry in entries if entry.state == "failed"]
-    for entry in failures[:_MOST_CAUSES]:
-        terminal.error(f"{terminal.printable(entry.name)}: {entry.cause}")
-    if len(failures) > _MOST_CAUSES:
-        terminal.error(f"{len(failures) - _MOST_CAUSES:,} more failures are in the report")
+    _tell_each(terminal.warn, _unverified(entries) if status.kind == "convert" else {}, "unverified models")
+    _tell_each(terminal.error, failures, "failures")
     _warn_of_gaps(status)
     if not as_json:
+        _tell_each(terminal.say, dict.fromkeys(pruned, "pruned"), "pruned files")
         terminal.say(counts(status))
         if status.summary_error is None:
             terminal.say(f"Report: {status.destination}/{BATCHES_FOLDER}/{status.batch}/{PAGE_FILE}")
     if not status.succeeded:
+        raise typer.Exit(1)
+
+
+def show_preview(actions: Sequence["Action"], as_json: bool) -> None:
+    """Exit with status 1 if a job would fail."""
+    numbers = Counter(each.action for each in actions)
+    if as_json:
+        terminal.print_json({"actions": [each.model_dump() for each in actions]})
+    else:
+        terminal.print_table(
+            ("File", "Would", "Why"), [(each.name, each.action, each.reason) for each in actions]
+        )
+        terminal.say("")
+        terminal.say(
+            f"Dry run: would {', '.join(f'{action} {number:,}' for action, number in numbers.items())}"
+        )
+    if numbers["fail"]:
         raise typer.Exit(1)
 
 
@@ -87,29 +117,58 @@ def _warn_of_gaps(status: Status) -> None:
             f"the submission stopped half way, and {status.never_queued:,} sources were never queued; "
             "submit again to convert them"
         )
-    if status.summary_error:
-        terminal.error(f"the summary was not stored: {status.summary_error}")
+    if error := status.summary_error:
+        terminal.error(error if NOT_PUBLISHED in error else f"the summary was not stored: {error}")
+
+
+def _tell_each(tell: Callable[[str], None], causes: Mapping[str, str | None], what: str) -> None:
+    for name, cause in islice(causes.items(), _MOST_CAUSES):
+        tell(f"{terminal.printable(name)}: {cause}")
+    if len(causes) > _MOST_CAUSES:
+        tell(f"{len(causes) - _MOST_CAUSES:,} more {what} are in the summary")
+
+
+def _unverified(entries: Sequence[Entry]) -> dict[str, str]:
+    """Why models are unverified, first those that have lost their status. Whoever turned it off knows."""
+    lost, others = {}, {}
+    for entry in entries:
+        if entry.figures and entry.figures.lost_verification:
+            lost[entry.name] = f"it was verified before, and is now unverified: {entry.figures.reason}"
+        elif entry.figures and not entry.figures.verified and entry.figures.reason != _TURNED_OFF:
+            others[entry.name] = f"unverified: {entry.figures.reason}"
+    return lost | others
+
+
+def _pruned(status: Status) -> list[str]:
+    from burnish.workers.storage.locating import locate
+
+    return list(json.loads(locate(status.summary).read())["pruned"]) if status.summary else []
 
 
 def _show_table(entries: Sequence[Entry], kind: Kind) -> None:
-    rows: list[Sequence[object]] = [_row(each, kind) for each in entries if len(entries) <= _MOST_ROWS]
+    shown = entries if len(entries) <= _MOST_ROWS else ()
+    rows = [_cells(row) for entry in shown for row in rows_of_job(entry, converting=kind == "convert")]
     totals = Totals.of(entries)
-    if len(rows) != 1:
-        nodes, sizes = (totals.nodes_before, totals.nodes_after), (totals.bytes_before, totals.bytes_after)
-        rows.append([terminal.text(cell, "bold") for cell in ("Total", *_figures(nodes, sizes), "")])
+    if len(shown) != 1:
+        figures = _figures(totals.nodes_before, totals.nodes_after, totals.bytes_before, totals.bytes_after)
+        rows.append([terminal.text(cell, "bold") for cell in ("Total", *figures, "")])
     terminal.print_table(("Model", *_FIGURES, "Result"), rows, right=_FIGURES)
     terminal.say("")
 
 
-def _row(entry: Entry, kind: Kind) -> Sequence[object]:
-    row = entry.figures
-    if row is None:
-        return (entry.name, "", "", "", "", terminal.text(entry.state, "red"))
-    result = "sorted" if kind == "sort" else "verified" if row.verified else "unverified"
-    style = "yellow" if result == "unverified" else "green"
-    figures = _figures((row.nodes_before, row.nodes_after), (row.bytes_before, row.bytes_after))
-    return (entry.name, *figures, terminal.text(result + (", up to date" if entry.skipped else ""), style))
+def _cells(row: Row) -> Sequence[object]:
+    result: str = "sorted" if row.status == "done" else row.status
+    if row.variant:
+        result = f"{row.variant}, error {terminal.relative_error(row.error)}"
+    figures = _figures(row.nodes_before, row.nodes_after, row.bytes_before, row.bytes_after)
+    return (
+        row.name,
+        *figures,
+        terminal.text(result + ", up to date" * row.skipped, _STYLES.get(row.status, "")),
+    )
 
 
-def _figures(nodes: Sequence[int], sizes: Sequence[int]) -> list[str]:
-    return [*(f"{count:,}" for count in nodes), *map(terminal.size, sizes)]
+def _figures(*figures: int | None) -> list[str]:
+    """Nodes before and after, then bytes."""
+    spellings = ("{:,}".format, "{:,}".format, terminal.size, terminal.size)
+    return ["" if figure is None else spell(figure) for spell, figure in zip(spellings, figures, strict=True)]

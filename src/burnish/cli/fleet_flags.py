@@ -19,7 +19,7 @@ def _no_flag(destination: str) -> str:
 Sources = Annotated[
     list[str],
     typer.Argument(
-        metavar="SRC...", help="Files, folders, globs, @list.txt, or s3://, gs:// and az:// URLs."
+        metavar="SRC...", help="Files, folders, globs, @list.txt, or s3://, gs://, az:// and hf:// addresses."
     ),
 ]
 BatchId = Annotated[str, typer.Argument(metavar="BATCH", help="The id that `burnish submit` printed.")]
@@ -29,6 +29,23 @@ OutFlag = Annotated[
 ]
 SortOnlyFlag = Annotated[bool, flag("--sort-only", "Only sort; takes .npz edge lists too.")]
 ForceFlag = Annotated[bool, flag("--force", "Convert even where the stored result is up to date.")]
+ConfigFlag = Annotated[
+    str | None,
+    flag("--config", "A TOML file with default options and options for each model.", metavar="FILE"),
+]
+RootFlag = Annotated[
+    str | None, flag("--root", "Name the results by their sources' paths under this folder.", metavar="DIR")
+]
+DryRunFlag = Annotated[bool, flag("--dry-run", "Say what would be done and why, and change nothing.")]
+PruneFlag = Annotated[
+    bool, flag("--prune", "Remove the results whose source is gone, and side files that no report names.")
+]
+PublishFlag = Annotated[
+    bool, flag("--publish", "Store folders that Optimum and Transformers.js load as they are.")
+]
+StagingFlag = Annotated[
+    str | None, flag("--staging", "Upload local sources here, and not into the destination.", metavar="URL")
+]
 RedisFlag = Annotated[
     str | None, flag("--redis-url", "The fleet's address, or BURNISH_REDIS_URL.", metavar="URL")
 ]

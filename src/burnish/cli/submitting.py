@@ -1,23 +1,32 @@
 """The commands that make batches: `run` and `submit`."""
 
 import signal
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from burnish.cli import batch_display, terminal
-from burnish.cli.flags import DeviceFlag, JsonFlag, flag, with_conversion_options
+from burnish.cli.flags import DeviceFlag, JsonFlag, OverwriteFlag, flag, with_conversion_options
 from burnish.cli.fleet_flags import (
     ConcurrencyFlag,
+    ConfigFlag,
+    DryRunFlag,
     ForceFlag,
     MemoryLimitFlag,
     OutFlag,
+    PruneFlag,
+    PublishFlag,
     RedisFlag,
+    RootFlag,
     SortOnlyFlag,
     Sources,
+    StagingFlag,
     TimeLimitFlag,
 )
 from burnish.cli.following import WaitFlag, find_batch, wait
 from burnish.pipeline.options import Options
 from burnish.workers.status import Status
+
+if TYPE_CHECKING:
+    from burnish.workers.submit.plan import BatchPlan
 
 
 @with_conversion_options
@@ -25,8 +34,15 @@ def run(
     sources: Sources,
     out: OutFlag,
     options: Options,
+    config: ConfigFlag = None,
+    root: RootFlag = None,
     sort_only: SortOnlyFlag = False,
     force: ForceFlag = False,
+    overwrite: OverwriteFlag = False,
+    prune: PruneFlag = False,
+    publish: PublishFlag = False,
+    staging: StagingFlag = None,
+    dry_run: DryRunFlag = False,
     concurrency: ConcurrencyFlag = None,
     device: DeviceFlag = "auto",
     time_limit: TimeLimitFlag = None,
@@ -34,9 +50,9 @@ def run(
     as_json: JsonFlag = False,
 ) -> None:
     """Optimize many models on this machine."""
-    from burnish.workers.host.cores import usable_cores
-    from burnish.workers.standalone.running import find_server, run_batch
-    from burnish.workers.submit.plan import make_plan
+    from burnish.workers.redis_server import find_server
+    from burnish.workers.standalone.running import run_batch
+    from burnish.workers.submit.plan import BatchOptions, make_plan
 
     signals = _interrupt_on_signals()
 
@@ -45,14 +61,28 @@ def run(
             raise KeyboardInterrupt  # Python drops one that is raised within a finalizer.
         show(batch_display.ended_jobs(status), status.total)
 
-    plan = make_plan(sources, out, options, sort_only=sort_only, force=force)
+    how = BatchOptions(
+        config=config,
+        root=root,
+        sort_only=sort_only,
+        force=force,
+        overwrite=overwrite,
+        prune=prune,
+        publish=publish,
+        staging=staging,
+        workers_are_local=True,
+    )
+    plan = make_plan(sources, out, options, how, terminal.note)
+    if dry_run:
+        _preview(plan, as_json)
+        return
     if not find_server():
         terminal.note("Neither redis-server nor valkey-server is installed, so this runs without a queue.")
     try:
-        with batch_display.progress_bar("Working", len(plan.sources)) as show:
+        with batch_display.progress_bar("Working", len(plan.jobs)) as show:
             ending = run_batch(
                 plan,
-                concurrency or usable_cores(),
+                concurrency,
                 device,
                 {"time_limit": time_limit, "memory_limit": memory_limit},
                 update,
@@ -60,7 +90,7 @@ def run(
     except KeyboardInterrupt:
         terminal.note("Interrupted. The finished results are stored; run the same command to resume.")
         raise
-    batch_display.show_ending(*ending, as_json)
+    batch_display.show_ending(*ending, as_json, pruning=prune)
 
 
 @with_conversion_options
@@ -68,8 +98,15 @@ def submit(
     sources: Sources,
     out: OutFlag,
     options: Options,
+    config: ConfigFlag = None,
+    root: RootFlag = None,
     sort_only: SortOnlyFlag = False,
     force: ForceFlag = False,
+    overwrite: OverwriteFlag = False,
+    prune: PruneFlag = False,
+    publish: PublishFlag = False,
+    staging: StagingFlag = None,
+    dry_run: DryRunFlag = False,
     priority: Annotated[bool, flag("--priority", "Pass the batches that were queued without it.")] = False,
     follow: WaitFlag = False,
     redis_url: RedisFlag = None,
@@ -77,12 +114,26 @@ def submit(
 ) -> None:
     """Queue models for the fleet, and print the batch's id."""
     from burnish.workers.settings import load_settings
-    from burnish.workers.submit.plan import make_plan
+    from burnish.workers.submit.plan import BatchOptions, make_plan
     from burnish.workers.submit.producer import Producer
 
-    producer = Producer(load_settings(redis_url=redis_url))
-    plan = make_plan(sources, out, options, sort_only=sort_only, force=force, priority=priority)
-    batch_id, total = plan.batch.id, len(plan.sources)
+    how = BatchOptions(
+        config=config,
+        root=root,
+        sort_only=sort_only,
+        force=force,
+        overwrite=overwrite,
+        prune=prune,
+        publish=publish,
+        staging=staging,
+        priority=priority,
+    )
+    producer = None if dry_run else Producer(load_settings(redis_url=redis_url))
+    plan = make_plan(sources, out, options, how, terminal.note)
+    if producer is None:
+        _preview(plan, as_json)
+        return
+    batch_id, total = plan.batch.id, len(plan.jobs)
     terminal.note(f"Queueing {total:,} {'job' if total == 1 else 'jobs'} as batch {batch_id}")
     try:
         with batch_display.progress_bar("Queueing", total) as show:
@@ -96,6 +147,12 @@ def submit(
         wait(batch_id, redis_url, as_json)
     elif as_json:
         terminal.print_json(find_batch(batch_id, redis_url).status())
+
+
+def _preview(plan: "BatchPlan", as_json: bool) -> None:
+    from burnish.workers.submit.preview import preview
+
+    batch_display.show_preview(preview(plan), as_json)
 
 
 def _interrupt_on_signals() -> list[int]:

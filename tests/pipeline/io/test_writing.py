@@ -13,9 +13,9 @@ import pytest
 
 import burnish
 from burnish.pipeline.driver.local_files import convert_file
-from burnish.pipeline.driver.sorting import sort_file
 from burnish.pipeline.options import Options
 from tests.pipeline.samples import MODELS, files_in, operators, two_layers
+from tests.pipeline.sorts import sort_file
 
 
 @pytest.fixture
@@ -64,7 +64,7 @@ def test_data_comes_first_and_the_report_last_and_no_old_report_vouches_for_a_ne
 
     monkeypatch.setattr(Path, "replace", watch)
     convert_file(source, target, Options(verify=False, external_data=True))
-    assert moves == [(".data", False), (".onnx", False), (".json", False)]
+    assert moves == [(".storing", True), (".data", False), (".onnx", False), (".json", False)]
 
 
 def test_an_interrupted_job_leaves_nothing(source, monkeypatch):

@@ -1,19 +1,22 @@
-"""The places that one order may touch."""
+"""What an engine has for one order: its batch, the places that it may touch, and temporary folders."""
 
 import os
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from burnish.pipeline.driver.scratch import owned_folder, remove_abandoned
 from burnish.workers.errors import StoreError
-from burnish.workers.records import BatchRecord
+from burnish.workers.records import BATCHES_FOLDER, BatchRecord
 from burnish.workers.storage.local import LocalPlace
 from burnish.workers.storage.locating import locate
 from burnish.workers.storage.place import Place
 
+_ATTEMPT = "tmp"
 
-class Site:
+
+class OrderContext:
     def __init__(
         self,
         batch: BatchRecord,
@@ -50,19 +53,31 @@ class Site:
 
         The folders of the job's earlier attempts are removed, so that none of them can store any more.
         """
-        staging = self.stored(f"{self.batch.staging}/{job}")
-        if not isinstance(staging, LocalPlace):
-            staging = LocalPlace(self._scratch / job)
-        staging.remove_folder()
-        staging.path.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=staging.path, ignore_cleanup_errors=True) as folder:
-            yield Path(folder)
+        attempts = self.stored(f"{self.batch.workspaces}/{job}")
+        if not isinstance(attempts, LocalPlace):
+            attempts = LocalPlace(self._scratch / job)
+        attempts.remove_folder()
         try:
-            staging.path.rmdir()
-        except OSError:
-            return  # A later attempt is at work in it.
+            with owned_folder(attempts.path, _ATTEMPT) as folder:
+                yield folder
+        finally:
+            with suppress(OSError):  # A later attempt is at work in it.
+                attempts.path.rmdir()
 
     @contextmanager
     def downloads(self) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
             yield Path(folder)
+
+
+def remove_abandoned_workspaces(destination: Place) -> None:
+    """Remove what killed batches have left in a local destination. Running ones hold locks on theirs."""
+    if not isinstance(destination, LocalPlace):
+        return
+    for workspaces in destination.path.glob(f"{BATCHES_FOLDER}/*/tmp"):
+        jobs = list(workspaces.glob("*"))
+        for job in jobs:
+            remove_abandoned(job, _ATTEMPT)
+        for folder in (*jobs, workspaces, workspaces.parent):
+            with suppress(OSError):
+                folder.rmdir()

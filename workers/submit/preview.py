@@ -1,0 +1,69 @@
+"""`--dry-run`: what a batch would do, and why. It decides as the engines do, and writes nothing."""
+
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+from burnish.pipeline.errors import BadInputError, ConversionError
+from burnish.pipeline.file_names import ResultKey
+from burnish.pipeline.report import Report
+from burnish.workers.engine.job_results import JobResults, parent_of
+from burnish.workers.engine.pruning import prunable
+from burnish.workers.lifetime import scratch_folder
+from burnish.workers.records import BatchRecord, JobRecord, Record
+from burnish.workers.storage.locating import locate
+from burnish.workers.storage.parallel import in_parallel
+from burnish.workers.submit.plan import BatchPlan
+
+
+class Action(Record):
+    """What a batch would do with one file."""
+
+    name: str
+    """Its path under the destination."""
+    action: Literal["convert", "replace", "skip", "fail", "prune"]
+    reason: str
+
+
+def preview(plan: BatchPlan) -> list[Action]:
+    batch, destination = plan.batch, locate(plan.batch.destination)
+    with scratch_folder() as scratch:
+
+        def of_job(index: int) -> list[Action]:
+            with tempfile.TemporaryDirectory(dir=scratch) as folder:
+                return list(_actions(batch, plan.jobs[index].record, index, Path(folder)))
+
+        actions = [
+            action for each in in_parallel(of_job, range(len(plan.jobs)), destination) for action in each
+        ]
+        pruned = {} if batch.prune is None else prunable(destination, batch.prune, scratch)
+    return actions + [Action(name=name, action="prune", reason=pruned[name]) for name in sorted(pruned)]
+
+
+def _actions(batch: BatchRecord, job: JobRecord, index: int, folder: Path) -> Iterator[Action]:
+    results = JobResults(batch, job, index, folder)
+    kept: dict[ResultKey, Report | None] = {}
+    for key, name in results.names.items():
+        slot = results.slot(key)
+        is_stored = slot.stamp(slot.model.name) is not None
+        try:
+            if key and parent_of(key) not in kept:
+                reason: str | None = "its parent is made again" if is_stored else "there is no result yet"
+            else:
+                reason = results.why_due(key, slot, kept.get(parent_of(key)))
+            if reason and not batch.overwrite:
+                slot.replaceable({slot.model.name: None})
+            slot.report_file_for(
+                usual_name_is_taken=not key and job.report_name_is_taken, overwrite=batch.overwrite
+            )
+        except (BadInputError, ConversionError, FileNotFoundError) as error:
+            yield Action(name=name, action="fail", reason=str(error))
+            if key is None:
+                return
+            continue
+        if reason is None:
+            kept[key] = slot.report
+            yield Action(name=name, action="skip", reason="it is up to date")
+        else:
+            yield Action(name=name, action="replace" if is_stored else "convert", reason=reason)
