@@ -44,9 +44,9 @@ def ended_jobs(status: Status) -> int:
     return status.done + status.failed + status.cancelled
 
 
-def show_status(status: Status, as_json: bool) -> None:
+def show_status(status: Status, as_json: bool, entries: Sequence[Entry] | None = None) -> None:
     if as_json:
-        terminal.print_json(status)
+        terminal.print_json(status if entries is None else _with_failures(status, entries))
     else:
         terminal.say(f"Batch {status.batch}, {status.state}: {counts(status)}")
         terminal.say(f"Destination: {status.destination}")
@@ -59,10 +59,7 @@ def show_ending(status: Status, entries: Sequence[Entry], as_json: bool, *, prun
     failures = {entry.name: entry.cause for entry in entries if entry.state == "failed"}
     pruned = _pruned(status) if pruning else []
     if as_json:
-        listed = [{"name": name, "cause": cause} for name, cause in failures.items()]
-        terminal.print_json(
-            status.model_dump(mode="json") | {"failures": listed} | ({"pruned": pruned} if pruning else {})
-        )
+        terminal.print_json(_with_failures(status, entries) | ({"pruned": pruned} if pruning else {}))
     else:
         _show_table(entries, status.kind)
     _tell_each(terminal.warn, _unverified(entries) if status.kind == "convert" else {}, "unverified models")
@@ -119,6 +116,11 @@ def _warn_of_gaps(status: Status) -> None:
         )
     if error := status.summary_error:
         terminal.error(error if NOT_PUBLISHED in error else f"the summary was not stored: {error}")
+
+
+def _with_failures(status: Status, entries: Sequence[Entry]) -> dict[str, object]:
+    failed = sorted((entry for entry in entries if entry.state == "failed"), key=lambda entry: entry.name)
+    return status.model_dump(mode="json") | {"failures": [{"name": e.name, "cause": e.cause} for e in failed]}
 
 
 def _tell_each(tell: Callable[[str], None], causes: Mapping[str, str | None], what: str) -> None:
