@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from burnish.pipeline.report import Report
     from burnish.pipeline.report.verification import Comparison
     from burnish.workers.errors import QueueError, StoreError
+    from burnish.workers.reporting.summary import Summary
+    from burnish.workers.standalone.running import run
     from burnish.workers.status import Status
     from burnish.workers.submit.batch import Batch
     from burnish.workers.submit.producer import submit
@@ -50,6 +52,7 @@ __all__ = [
     "Result",
     "Status",
     "StoreError",
+    "Summary",
     "Value",
     "VariantError",
     "VerificationError",
@@ -58,6 +61,7 @@ __all__ = [
     "node_pass",
     "optimize",
     "optimize_file",
+    "run",
     "submit",
 ]
 
@@ -74,6 +78,8 @@ _HOMES = {
     "workers.submit.batch": "Batch",
     "workers.errors": "QueueError StoreError",
     "workers.submit.producer": "submit",
+    "workers.reporting.summary": "Summary",
+    "workers.standalone.running": "run",
     "workers.status": "Status",
 }
 

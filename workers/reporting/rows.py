@@ -63,8 +63,8 @@ def rows_of_job(job: Entry, *, converting: bool) -> Iterator[Row]:
         bytes_after=figures.bytes_after,
         seconds=None if job.skipped else figures.seconds,
         device=figures.device,
-        side_files=job.report.result.side_files if job.report else (),
-        report_name=PurePosixPath(job.name).name + REPORT_SUFFIX,
+        side_files=job.report.result.side_files if job.report else figures.side_files,
+        report_name=figures.report_name or PurePosixPath(job.name).name + REPORT_SUFFIX,
         cause=figures.reason if judged else job.cause,
     )
     yield main
@@ -80,6 +80,6 @@ def rows_of_job(job: Entry, *, converting: bool) -> Iterator[Row]:
             error=each.error,
             seconds=None if each.skipped else each.seconds,
             side_files=each.side_files,
-            report_name=PurePosixPath(each.name).name + REPORT_SUFFIX,
+            report_name=each.report_name,
             cause=None,
         )
