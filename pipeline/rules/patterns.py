@@ -8,7 +8,7 @@ from onnx import TensorProto
 
 from burnish.pipeline.graph.nodes import Node, Value
 from burnish.pipeline.graph.operator import signature
-from burnish.pipeline.graph.types import FLOAT16, FLOATS, Array
+from burnish.pipeline.graph.types import FLOATS, Array
 from burnish.pipeline.passes.builder import Builder
 
 MAX_SIBLINGS = 64
@@ -29,12 +29,6 @@ def uniform(value: Value) -> Any:
         return None
     first = array.item(0)
     return first if first == array.item(-1) and (array.size <= 2 or (array == first).all()) else None
-
-
-def is_about(number: float | None, expected: float, value: Value) -> bool:
-    """Whether a number is `expected`, but for its rounding to the float type of `value`."""
-    precision = 1e-3 if value.type.elem_type == FLOAT16 else 1e-6
-    return number is not None and abs(number - expected) <= precision * abs(expected)
 
 
 def is_power_of_two(number: float) -> bool:
