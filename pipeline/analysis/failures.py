@@ -11,12 +11,20 @@ import numpy as np
 
 from burnish.pipeline.analysis.fallback import is_refused_by_onnx
 from burnish.pipeline.analysis.runtime_folding import Runtime
-from burnish.pipeline.graph import kinds, sizes
+from burnish.pipeline.graph import kinds
 from burnish.pipeline.graph.nodes import Graph, Node, Value
 from burnish.pipeline.graph.types import ABSENT, DTYPES, Array
 
 _MAX_ELEMENTS = 2**24
-_TAKE_ANY_SHAPE = kinds.UNARY | {"Cast", "Shape", "Size"}
+_READ_DATA = kinds.BROADCASTING | {
+    *("AveragePool", "BatchNormalization", "Concat", "Conv", "ConvTranspose", "DepthToSpace", "Einsum"),
+    *("Flatten", "Gemm", "LayerNormalization", "MatMul", "MaxPool", "PRelu", "Softmax", "Transpose"),
+}
+"""Whether these fail depends on the shapes of their inputs alone."""
+_READ_ARGUMENTS = (
+    kinds.REDUCTIONS | kinds.VIEWS | {"Expand", "Gather", "Pad", "Slice", "Split", "Tile", "TopK"}
+)
+"""For these it depends on the values of all inputs but the first, too."""
 
 
 class FailingGraphs:
@@ -28,26 +36,32 @@ class FailingGraphs:
         return any(self._fails(node) for node in graph.members if node.alive)
 
     def _fails(self, node: Node) -> bool:
-        if node.op.kind in _TAKE_ANY_SHAPE:
+        kind = node.op.kind
+        if kind == "If":
+            return all(branch in self for branch in node.subgraphs)
+        if kind not in _READ_DATA and not (kind in _READ_ARGUMENTS and _has_known_arguments(node)):
             return False
-        if node.subgraphs:
-            return node.op.kind == "If" and all(branch in self for branch in node.subgraphs)
         key = node.op, *[value.type for value in node.inputs]
         if (verdict := self._verdicts.get(key)) is None:
-            # onnx is stricter than onnxruntime in places, so both must agree.
-            verdict = self._verdicts[key] = is_refused_by_onnx(node) and self._fails_to_run(node)
+            # onnx is stricter than onnxruntime in places, such as on empty tensors, so both must agree.
+            verdict = is_refused_by_onnx(node) and self._fails_to_run(node, 0) and self._fails_to_run(node, 1)
+            self._verdicts[key] = verdict
         return verdict
 
-    def _fails_to_run(self, node: Node) -> bool:
-        samples = [_sample(value) for value in node.inputs if value.type is not ABSENT]
+    def _fails_to_run(self, node: Node, dynamic_size: int) -> bool:
+        samples = [_sample(value, dynamic_size) for value in node.inputs if value.type is not ABSENT]
         arrays = [array for array in samples if array is not None]
         return len(arrays) == len(samples) and self._runtime.run(node, arrays) is None
 
 
-def _sample(value: Value) -> Array | None:
+def _has_known_arguments(node: Node) -> bool:
+    return all(value.constant is not None or value.type is ABSENT for value in node.inputs[1:])
+
+
+def _sample(value: Value, dynamic_size: int) -> Array | None:
     if value.shape is None or (dtype := DTYPES.get(value.type.elem_type)) is None:
         return None
-    shape = [size if isinstance(size, int) else max(sizes.lower(size), 1) for size in value.shape]
+    shape = [size if isinstance(size, int) else dynamic_size for size in value.shape]
     if math.prod(shape) > _MAX_ELEMENTS:
         return None
     return np.ones(shape, dtype) if value.array is None else value.array

@@ -29,7 +29,7 @@ class Builder:
         self.model = model
         self.inference = Inference(model)
         self.evaluator = Evaluator()
-        self.budget = GrowthBudget(model.stored_bytes)
+        self.budget = GrowthBudget(model.stored_bytes, model.constants.values)
         self.revisit = revisit
         """Offers nodes to the node passes again."""
         self.anchor: Node | None = None

@@ -1,6 +1,6 @@
 """How much passes may add to a model's size."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from burnish.pipeline.graph.nodes import Value
 from burnish.pipeline.limits import MAX_COMPUTED_BYTES
@@ -8,6 +8,8 @@ from burnish.pipeline.limits import MAX_COMPUTED_BYTES
 _KIB = 1024
 NEGLIGIBLE_BYTES = 256
 """About what a node and its small constants take in a file."""
+TABLE_SUFFIX = "_precomputed"
+"""It ends the name of a folded constant that is larger than what it was computed from."""
 
 
 class GrowthBudget:
@@ -17,9 +19,13 @@ class GrowthBudget:
     stored weight of over 1 KiB may add only 1 KiB, so no weight is widened or stored twice.
     """
 
-    def __init__(self, stored_bytes: int) -> None:
+    def __init__(self, stored_bytes: int, constants: Iterable[Value]) -> None:
+        # The tables of an earlier run count as growth, or every run could add as much again.
+        tables = [value.constant for value in constants if value.name and TABLE_SUFFIX in value.name]
+        spent = sum(table.nbytes for table in tables if table is not None)
+        stored_bytes -= spent
         self._per_rewrite = max(stored_bytes // 50, 32 * _KIB)
-        self._left = stored_bytes // 20 + 48 * _KIB
+        self._left = stored_bytes // 20 + 48 * _KIB - spent
 
     def allows(self, new_bytes: int, consumed: Collection[Value] = ()) -> bool:
         """Whether constants of this size may take the place of one use of each of `consumed`."""

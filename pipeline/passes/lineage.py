@@ -38,10 +38,17 @@ def succeed(node: Node, origin: Node) -> None:
     for slot, value in enumerate(node.inputs):
         if _is_new_weight(value):
             old = origin.inputs[slot] if slot < len(origin.inputs) else None
-            if old is not None and old.constant is not None:
+            # A bias that was missing, or computed by the graph, has no name that says whose it is.
+            if slot == 2 and node.inputs[1].constant and not _has_stored_name(old):
+                value.name = (name := folded_name(node.inputs[1])) and f"{name}_bias"
+            elif old is not None and old.constant is not None:
                 value.name = folded_name(old)
-            elif slot == 2 and (name := folded_name(node.inputs[1])) and node.inputs[1].constant:
-                value.name = f"{name}_bias"
+
+
+def _has_stored_name(weight: Value | None) -> bool:
+    if weight is None or weight.constant is None:
+        return False
+    return weight.constant.header is not None or _SUFFIX in (weight.name or "")
 
 
 def folded_name(weight: Value | None) -> str | None:

@@ -8,7 +8,7 @@ from burnish.pipeline.graph.types import ABSENT, Array
 from burnish.pipeline.limits import MAX_COMPUTED_BYTES
 from burnish.pipeline.passes.builder import Builder
 from burnish.pipeline.passes.definition import node_pass
-from burnish.pipeline.passes.growth import NEGLIGIBLE_BYTES
+from burnish.pipeline.passes.growth import NEGLIGIBLE_BYTES, TABLE_SUFFIX
 from burnish.pipeline.passes.lineage import folded_name
 from burnish.pipeline.rules.patterns import MAX_SIBLINGS
 from burnish.pipeline.rules.tied_weights import is_tied
@@ -31,9 +31,8 @@ def fold_constants(node: Node, build: Builder) -> list[Value] | None:
     given = [value for value in node.inputs if value.constant is not None]
     is_affordable = build.budget.allows(nbytes, given) and not is_tied(node)
     if not is_affordable and not _is_taken_apart(given[0], build):
-        # Once a weight's other readers are gone, the result takes its place at no cost.
-        if any(value.uses > 1 for value in given):
-            build.postponed.append(node)
+        # Later a weight may have no other readers, or other rewrites may have made room.
+        build.postponed.append(node)
         return None
     arrays = [array for value in given if (array := value.array) is not None]
     if (results := build.evaluator.evaluate(node, arrays, nbytes)) is None:
@@ -75,4 +74,6 @@ def _constant(array: Array, old: Value, source: Value, build: Builder) -> Value:
     is_weight = source.constant is not None and source.constant.nbytes > NEGLIGIBLE_BYTES
     if is_weight and result.name is None:
         result.name = folded_name(source)
+    elif array.nbytes > NEGLIGIBLE_BYTES and result.name is None:
+        result.name = f"{old.name or 'table'}{TABLE_SUFFIX}"
     return result

@@ -13,6 +13,7 @@ from burnish.pipeline.rules.patterns import MAX_SIBLINGS, is_before, is_movable
 
 _MOVES = (*kinds.VIEWS, "Concat", "Expand", "Gather", "Shape", "Slice")
 _COMPUTES = (*kinds.BROADCASTING, "Abs", "Cast", "Neg", "Not", "ReduceProd", "Size", "Transpose")
+_SHAPE_STEPS = frozenset({*_MOVES, *_COMPUTES}) - {"Expand", "Reshape"}
 _MAX_SOURCES = 4
 
 
@@ -114,13 +115,22 @@ def _reads_directly(node: Node, source: Value, build: Builder) -> bool:
     if node.op.kind in ("Shape", "Size"):
         return node.inputs[0] is source or _would_grow(node, source, build)
     measure = node.inputs[0].produced_by("Shape")
-    # The Shapes of two tensors of one shape are merged, so either will do.
-    if measure is None or measure.inputs[0].shape != source.shape or node.op.kind == "Concat":
-        return False
-    if any(value.constant is None for value in node.inputs[1:]):
+    if (
+        measure is None
+        or node.op.kind == "Concat"
+        or any(value.constant is None for value in node.inputs[1:])
+    ):
         return False
     known = node.output.type
-    return _span(source, known.elements or (), known.fixed_shape or (), build) is None
+    if _span(source, known.elements or (), known.fixed_shape or (), build) is not None:
+        return False
+    # The Shapes of two tensors of one shape are merged, so either will do.
+    return measure.inputs[0].shape == source.shape or _is_needed_whole(measure)
+
+
+def _is_needed_whole(measure: Node) -> bool:
+    """Whether a Shape stays in any case, so that reading another tensor's would add a node."""
+    return any(reader.op.kind not in _SHAPE_STEPS for reader in measure.output.readers()[:MAX_SIBLINGS])
 
 
 def _would_grow(measure: Node, source: Value, build: Builder) -> bool:

@@ -1,13 +1,14 @@
-"""The stored order of the nodes has no effect on what the passes do."""
+"""The stored order of the nodes has no effect on what the passes do, and a second run finds nothing."""
 
 import random
 
+import numpy as np
 import onnx
 import pytest
 
 import burnish
 from tests.pipeline.rules.random_graphs import RandomGraph
-from tests.pipeline.samples import MODELS
+from tests.pipeline.samples import MODELS, parse
 from tests.tools import ROOT
 
 # The random graphs are those whose count once depended on the order, or changed in a second run.
@@ -44,3 +45,19 @@ def test_the_nodes_that_remain_keep_their_stored_order():
         [node.name for node in each.graph.node if node.op_type == "Conv"] for each in (model, result)
     )
     assert after == before
+
+
+def test_a_second_run_does_not_spend_the_growth_budget_again():
+    tables = range(8)
+    model = parse(
+        f"""g (float[4096] x) => ({", ".join(f"float[4096] y{n}" for n in tables)}) {{
+            {" ".join(f"t{n} = Range(start{n}, end{n}, one) y{n} = Mul(x, t{n})" for n in tables)}
+        }}""",
+        one=np.float32(1),
+        **{f"start{n}": np.float32(n) for n in tables},
+        **{f"end{n}": np.float32(n + 4096) for n in tables},
+    )
+    result = burnish.optimize(model, verify=False)
+
+    assert 0 < result.report.result.operators["Range"] < len(tables)
+    assert not burnish.optimize(result.model, verify=False).report.rewrites
