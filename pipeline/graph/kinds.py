@@ -26,4 +26,3 @@ REDUCTIONS = _kinds(
 VIEWS = _kinds("Flatten Reshape Squeeze Unsqueeze")
 """They change a shape and leave the elements in their order."""
 RANDOM = _kinds("Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike")
-QUANTIZATION = _kinds("DequantizeLinear QuantizeLinear")

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from burnish.pipeline.graph import labels
 from burnish.pipeline.graph.model import Model
 from burnish.pipeline.graph.nodes import Node
-from burnish.pipeline.graph.numbering import adopt_order as adopt_order
+from burnish.pipeline.graph.numbering import adopt_order
 from burnish.pipeline.graph.operator import standard_domain
 from burnish.pipeline.io.read.functions import Function
 

@@ -77,6 +77,20 @@ class Writer:
                 value for inner in node.subgraphs for value in self._arrange(inner)
             ]
         values = [*itertools.chain.from_iterable(reads)]
+        # Arrays would cost a small subgraph ten times as much as this test does.
+        if (
+            graph.parent is not None
+            and self._order == "keep"
+            and all(
+                rows.get(value.producer, -1) < row for row, inputs in enumerate(reads) for value in inputs
+            )
+        ):
+            self._nodes[graph] = nodes
+            return [
+                value
+                for value in values
+                if value.producer not in rows and value.constant is None and value.name
+            ]
         src = np.fromiter(map(rows.get, map(attrgetter("producer"), values), itertools.repeat(-1)), np.int32)
         dst = np.arange(len(nodes), dtype=np.int32).repeat(np.fromiter(map(len, reads), np.intp))
         inner, outer = src >= 0, np.flatnonzero(src < 0).tolist()
@@ -136,9 +150,9 @@ class Writer:
                 initializers.append((value, tensor))
         for node in self._nodes[graph]:
             encoded = _encode_node(node)
-            if node.subgraphs:
+            if node.subgraphs or node.op.large_attributes:
                 chunks.append(b"".join(records))
-                chunks += nested(tags.GRAPH_NODE, [encoded, *self._subgraph_attributes(node, placements)])
+                chunks += nested(tags.GRAPH_NODE, [encoded, *self._other_attributes(node, placements)])
                 records = []
             else:
                 records += (prefix(tags.GRAPH_NODE, len(encoded)), encoded)
@@ -155,7 +169,10 @@ class Writer:
             chunks.append(b"".join(self._annotations(graph)))
         return chunks
 
-    def _subgraph_attributes(self, node: Node, placements: Placements) -> Iterator[Chunk]:
+    def _other_attributes(self, node: Node, placements: Placements) -> Iterator[Chunk]:
+        """Those that the encoded operator lacks."""
+        for encoded in node.op.large_attributes:
+            yield from nested(tags.NODE_ATTRIBUTE, [encoded])
         subgraphs = iter(node.subgraphs)
         for head, count in node.op.subgraph_attributes:
             tag = tags.ATTRIBUTE_GRAPH if head.type == AttributeProto.GRAPH else tags.ATTRIBUTE_GRAPHS
