@@ -44,8 +44,6 @@ class PrecisionAssignment:
         """Constants that keep nodes in float32 that would not be otherwise. Masks are not listed."""
         self.unfit_values: list[Value] = []
         """Values that were seen outside float16's range."""
-        self.saturating = {value for node in self._nodes for value in roles.saturating_values(node)}
-        """Values whose overflow does no harm."""
         self._defaults = {
             value: each for graph in model.graph.walk() for value, each in graph.defaults.items()
         }
@@ -98,6 +96,7 @@ class PrecisionAssignment:
             node: value for node in nodes if (value := roles.near_zero_input(node)) and not value.constant
         }
         self._keep([*widening, *exacting, *dividing, *filter(roles.is_always_float32, nodes)])
+        self._keep(each for node in widening for each in roles.rest_of_a_gelu(node))
         self._keep_downstream([*_outputs(widening), *self._given_masks()], through_layers=False)
         self._keep_upstream([*settings, *_inputs(exacting)])
         self._keep_upstream(_inputs(n for n in exacting if n.kind in roles.PERIODIC), self._is_first_layer)
@@ -140,7 +139,8 @@ class PrecisionAssignment:
                 continue
             is_mask = low <= _MASK_FROM and high <= 0 and _reaches_a_softmax(value)
             divides = any(roles.near_zero_input(node) is value for node in readers)
-            underflows = is_tiny(magnitude) or (divides and has_tiny_elements(array))
+            is_bias = array.size > 1 and all(roles.adds(node, value) for node in readers)
+            underflows = (is_tiny(magnitude) and not is_bias) or (divides and has_tiny_elements(array))
             if (magnitude > LARGEST or underflows) and not is_mask and any(map(self.half.get, readers)):
                 self.unfit_constants.append(value)
             if magnitude > LARGEST:
@@ -153,7 +153,7 @@ class PrecisionAssignment:
                     wide += _outputs(filter(roles.is_layer, readers))
                 magnified += [node for node in readers if node.kind == "Div"]
             if magnitude >= _LARGE_OFFSET and not is_mask:
-                offsets += [n for n in readers if value in n.inputs[roles.OFFSET_SLOTS.get(n.kind, slice(0))]]
+                offsets += [node for node in readers if roles.adds(node, value)]
         self._keep([*offsets, *(value.producer for value in (*too_large, *wide))])
         self._keep_downstream(too_large, through_layers=True)
         shifted = _outputs(node for node in offsets if node.kind not in roles.NORMALIZATIONS)
@@ -172,15 +172,15 @@ class PrecisionAssignment:
         pending = [
             value
             for value in (*graph.inputs, *_outputs(self._nodes))
-            if not _fits(peaks.get(value.name or "", 0)) and value not in self.saturating
+            if not _fits(peaks.get(value.name or "", 0))
         ]
-        self.unfit_values = [v for v in pending if any(n in self.half for n in (v.producer, *v.readers()))]
+        self.unfit_values = [v for v in pending if any(n in self.half for n in (v.producer, *_users(v)))]
         self._keep_downstream(pending, through_layers=False)
         self._precise.update(pending)
         seen = set(pending)
         while pending:
             value = pending.pop()
-            readers = [node for node in value.readers() if roles.mask_of(node) is not value]
+            readers = _users(value)
             self._keep([value.producer, *readers])
             moved = set(_outputs(node for node in readers if node.kind in roles.MOVERS)) - seen
             seen |= moved
@@ -322,6 +322,11 @@ def _inputs(nodes: Iterable[Node]) -> Iterator[Value]:
 
 def _outputs(nodes: Iterable[Node]) -> Iterator[Value]:
     return (value for node in nodes for value in node.outputs)
+
+
+def _users(value: Value) -> list[Node]:
+    """Its readers, but for those that take it as a mask, which is brought into range for them."""
+    return [node for node in value.readers() if roles.mask_of(node) is not value]
 
 
 def _fits(peak: float) -> bool:

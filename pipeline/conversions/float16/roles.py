@@ -34,12 +34,12 @@ MASK_SLOTS = {
     f"{ONNXRUNTIME_DOMAIN}::GroupQueryAttention": 10,
 }
 """The input of each fused attention that is added to its scores."""
-OFFSET_SLOTS = {
+
+_OFFSET_SLOTS = {
     **dict.fromkeys(("Add", "Sub", "Sum"), slice(None)),
     **dict.fromkeys(("Conv", "ConvTranspose", "Gemm"), slice(2, 3)),
     "BatchNormalization": slice(2, 4),
 }
-
 _WIDENING = _kinds(
     """Cosh CumProd CumSum DFT Det Exp Expm1 Pow Range Reciprocal ReduceL1 ReduceProd ReduceSum
     ReduceSumSquare STFT Sinh Tan"""
@@ -64,8 +64,7 @@ _PRODUCTS = _kinds(
 )
 _TABLE_ELEMENTS = 256
 """A constant up to this size, such as rotary frequencies, is no weight of a layer."""
-_GELU_STEPS = 5
-_LEAST_GELU_FACTOR = 0.01
+_GELU_STEPS = 8
 
 
 def is_weight(value: Value) -> bool:
@@ -81,6 +80,11 @@ def is_layer(node: Node) -> bool:
     # An outer product, as of positions and frequencies, sums nothing.
     shape = node.inputs[0].shape
     return not (shape and shape[-1] == 1) and not any(value.type.rank == 1 for value in node.inputs)
+
+
+def adds(node: Node, value: Value) -> bool:
+    """Whether the node adds or subtracts the value, as a bias or a mean."""
+    return node.kind in _OFFSET_SLOTS and value in node.inputs[_OFFSET_SLOTS[node.kind]]
 
 
 def mask_of(node: Node) -> Value | None:
@@ -105,35 +109,23 @@ def widens(node: Node) -> bool:
         source = node.inputs[0].type.elem_type
         is_byte = source in DTYPES and DTYPES[source].itemsize == 1
         return not (is_byte or source in (FLOAT, FLOAT16, DOUBLE))
-    return (node.kind in _WIDENING or _is_square(node)) and not saturating_values(node)
+    return node.kind in _WIDENING or (node.kind == "Mul" and node.inputs[0] is node.inputs[1])
 
 
-def saturating_values(power: Node) -> list[Value]:
-    """The values from a GELU's cube to its Tanh, which is saturated long before they overflow.
+def rest_of_a_gelu(power: Node) -> list[Node]:
+    """The other nodes of the tanh GELU whose cube this node computes; empty for any other node.
 
-    They may be float16, so the whole GELU is, and runtimes still fuse it. Empty for any other node.
+    onnxruntime fuses it only if all of it has one type, and its input does not come from a Cast.
     """
-    if power.kind == "Pow":
-        if (exponent := power.inputs[1].array) is None or (exponent != 3).any():
-            return []
-    elif not _is_square(power):
-        return []
-    base, values = power.inputs[0], [power.output]
-    while values[-1].uses == 1 and len(values) <= _GELU_STEPS:
-        node = values[-1].readers()[0]
-        if node.kind not in ("Add", "Mul"):
-            return values if node.kind == "Tanh" else []
-        other = node.inputs[node.inputs[0] is values[-1]]
-        is_positive = (array := other.array) is not None and bool((array >= _LEAST_GELU_FACTOR).all())
-        scaled = other.produced_by("Mul")
-        if not (is_positive or other is base or (scaled and base in scaled.inputs)):
+    base, chain = power.inputs[0], [power]
+    while chain[-1].output.uses == 1 and len(chain) < _GELU_STEPS:
+        if (node := chain[-1].output.readers()[0]).kind not in ("Add", "Mul", "Tanh"):
             break
-        values.append(node.output)
-    return []
-
-
-def _is_square(node: Node) -> bool:
-    return node.kind == "Mul" and node.inputs[0] is node.inputs[1]
+        chain.append(node)
+    if power.kind not in ("Mul", "Pow") or not any(node.kind == "Tanh" for node in chain):
+        return []
+    halves = [node for node in base.readers() if node.kind == "Mul"]
+    return [*chain, *halves, *(node for node in [base.producer] if node and not is_layer(node))]
 
 
 def has_unknown_range(node: Node) -> bool:

@@ -225,7 +225,7 @@ class _Converter:
         old = node.op
         if old not in self._carried_over:
             self._carried_over[old] = self._model.operators.decode(
-                old.proto, len(node.inputs), old.output_count, old.subgraph_attributes
+                old.proto, len(node.inputs), old.output_count, old.subgraph_attributes, old.large_attributes
             )
         return self._carried_over[old]
 

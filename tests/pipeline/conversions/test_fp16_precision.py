@@ -1,6 +1,8 @@
 """What must stay in float32 though no model is run, judged in real float16 arithmetic."""
 
 import numpy as np
+import onnx
+import onnxruntime as ort
 import pytest
 from onnx import TensorProto
 from onnx.reference import ReferenceEvaluator
@@ -145,18 +147,21 @@ def test_fused_and_quantized_operators_compute_in_float16(name):
     assert_close(model, result, run, x=normal(2, 3, 32))
 
 
-def test_a_gelu_has_one_type_so_that_runtimes_still_fuse_it():
-    text = f"""g (float[4, 32] x) => (float[4, 32] y)
-        <float three = {{3}}, float k = {{0.044715}}, float c = {{0.7978846}}, float one = {{1}}> {{
-        {LAYER}
+def test_onnxruntime_still_fuses_a_gelu(tmp_path):
+    text = """g (float[4, 32] x) => (float[4, 32] y)
+        <float three = {3}, float k = {0.044715}, float c = {0.7978846},
+        float one = {1}, float half = {0.5}> {
+        product = MatMul(x, w)  h = Add(product, bias)
         cube = Pow(h, three)  small = Mul(cube, k)  sum = Add(h, small)  inner = Mul(sum, c)
-        t = Tanh(inner)  gate = Add(t, one)  y = Mul(h, gate)
-    }}"""
-    model = parse(text, w=W * 30)
-    result = without_passes(model, fp16=True).model
-    assert operators(result)["Cast"] == 2
-    with np.errstate(over="ignore"):
-        assert_close(model, result, x=X)
+        t = Tanh(inner)  gate = Add(t, one)  halved = Mul(h, half)  gelu = Mul(halved, gate)
+        y = MatMul(gelu, w)
+    }"""
+    result = in_float16(parse(text, w=W, bias=normal(32))).model
+    settings = ort.SessionOptions()
+    settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    settings.optimized_model_filepath = str(tmp_path / "fused.onnx")
+    ort.InferenceSession(result.SerializeToString(), settings)
+    assert "FastGelu" in operators(onnx.load(settings.optimized_model_filepath))
 
 
 def port_types(model):
