@@ -8,6 +8,9 @@ from typing import Any, SupportsIndex, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
+from burnish.kernels.errors import DeviceError
+from burnish.kernels.faults import as_device_errors
+
 MAX_NODES = 1_000_000_000
 MAX_EDGES = 2_000_000_000
 """Both leave room in 32 bits for the strides that the kernels add to an index."""
@@ -53,30 +56,39 @@ def checked_edges(src: Array, dst: Array, num_nodes: SupportsIndex) -> Edges:
 
 
 def checked_ids(name: str, ids: Array, num_nodes: int) -> Array:
-    if is_on_gpu(ids):
-        with ids.device:
-            _check(name, ids, num_nodes)
-        return ids
-    ids = np.asarray(ids)
-    _check(name, ids, num_nodes)
-    return _as_kernel_input(ids)
-
-
-def _check(name: str, ids: Array, num_nodes: int) -> None:
+    ids = ids if is_on_gpu(ids) else np.asarray(ids)
     if ids.ndim != 1:
         raise ValueError(f"{name} must have one dimension, not {ids.ndim}")
-    if ids.size == 0:
-        return  # Whatever its type: NumPy takes an empty list for floats.
-    if ids.dtype.kind not in "iu":
+    # An empty array may have any type, since NumPy takes an empty list for floats.
+    if ids.size and ids.dtype.kind not in "iu":
         raise ValueError(f"{name} must hold integers, not {ids.dtype}")
     if ids.size > MAX_EDGES:
         raise ValueError(f"{name} has {ids.size:,} entries; the limit is {MAX_EDGES:,}")
+    if (stray := _out_of_range(ids, num_nodes) if ids.size else None) is not None:
+        raise ValueError(f"{name} holds the id {stray}, out of range for {num_nodes:,} nodes")
+    return ids if is_on_gpu(ids) else _as_kernel_input(ids)
+
+
+def _out_of_range(ids: Array, num_nodes: int) -> int | None:
+    if not is_on_gpu(ids):
+        return _extreme_out_of_range(ids, num_nodes)
+    try:
+        with as_device_errors(), ids.device:
+            return _extreme_out_of_range(ids, num_nodes)
+    except DeviceError:
+        return _extreme_out_of_range(_fetched(ids), num_nodes)
+
+
+def _extreme_out_of_range(ids: Array, num_nodes: int) -> int | None:
     # Read as unsigned, a negative id of 32 bits or more is past any limit, so one pass will do.
     if ids.dtype.itemsize >= 4 and int(ids.view(ids.dtype.str.replace("i", "u")).max()) < num_nodes:
-        return
-    for extreme in (int(ids.min()), int(ids.max())):
-        if not 0 <= extreme < num_nodes:
-            raise ValueError(f"{name} holds the id {extreme}, out of range for {num_nodes:,} nodes")
+        return None
+    return next((each for each in (int(ids.min()), int(ids.max())) if not 0 <= each < num_nodes), None)
+
+
+def _fetched(ids: Array) -> Array:
+    with as_device_errors():
+        return ids.get()
 
 
 def _as_kernel_input(ids: Array) -> Array:
@@ -93,4 +105,4 @@ def is_on_gpu(array: Array) -> bool:
 
 
 def to_host(ids: Array) -> Array:
-    return _as_kernel_input(ids.get()) if is_on_gpu(ids) else ids
+    return _as_kernel_input(_fetched(ids)) if is_on_gpu(ids) else ids

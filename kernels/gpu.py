@@ -1,5 +1,6 @@
 """The level sort and reachability on one NVIDIA GPU: the host's side of traverse.cu."""
 
+from collections.abc import Iterable
 from importlib import import_module, resources
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import numpy as np
 from burnish.kernels import cpu
 from burnish.kernels.adjacency import Adjacency, is_worth_compiling
 from burnish.kernels.edges import Array, Edges, Ids, is_on_gpu
+from burnish.kernels.transfers import upload_in_parts
 
 KERNEL_NAMES = ("count_ids", "fill_rows", "seed", "traverse")
 PIECE_SIZE = 256
@@ -63,7 +65,8 @@ class Gpu:
     def require_memory_for(self, edges: Edges) -> None:
         """Refuses at once what would run out of memory after the upload."""
         # Per node, the final argsort needs the most; per edge, the rows and any copy of src and dst.
-        needed = 32 * edges.num_nodes + (4 if edges.on_gpu else 12) * edges.count
+        copies = sum(not _is_usable_as_it_is(ids) for ids in (edges.src, edges.dst))
+        needed = 32 * edges.num_nodes + 4 * (1 + copies) * edges.count
         free = self._device.mem_info[0] + self._cupy.get_default_memory_pool().free_bytes()
         if needed > free:
             raise MemoryError(f"the graph needs {needed >> 20:,} MiB, and {free >> 20:,} MiB are free")
@@ -111,19 +114,31 @@ class Gpu:
 
     def _prepare(self, edges: Edges, starts: Array | None) -> tuple[Array, Array, Array]:
         """The rows, and what each node waits for: all of its edges in a sort, any one in a search."""
-        src, dst = _upload_ids(edges.src), _upload_ids(edges.dst)
-        offsets = self._occurrences(src, edges.num_nodes + 1).cumsum(dtype=np.int32)
-        successors = self._empty(edges.count)
-        self._launch("fill_rows", edges.count, src, dst, offsets, successors, edges.count)
+        out_degrees, waiting = self._zeros(edges.num_nodes + 1), self._zeros(edges.num_nodes)
+        src, parts = self._arriving(edges.src)
+        for part in parts:
+            self._count(src[part], out_degrees)
+        offsets, successors = out_degrees.cumsum(dtype=np.int32), self._empty(edges.count)
+        dst, parts = self._arriving(edges.dst)
+        for part in parts:
+            size = part.stop - part.start
+            self._launch("fill_rows", size, src[part], dst[part], offsets, successors, size)
+            if starts is None:
+                self._count(dst[part], waiting)
         if starts is None:
-            return offsets, successors, self._occurrences(dst, edges.num_nodes)
-        is_start = self._occurrences(_upload_ids(starts), edges.num_nodes)
-        return offsets, successors, (is_start == 0).astype(np.int32)
+            return offsets, successors, waiting
+        self._count(_upload(starts), waiting)
+        return offsets, successors, (waiting == 0).astype(np.int32)
 
-    def _occurrences(self, ids: Array, size: int) -> Array:
-        counts = self._zeros(size)
+    def _arriving(self, ids: Array) -> tuple[Array, Iterable[slice]]:
+        """The ids as contiguous int32 on the GPU, and their parts in the order in which they get there."""
+        if is_on_gpu(ids):
+            return ids.astype(np.int32, order="C", copy=False), [slice(0, len(ids))]
+        uploaded = self._empty(len(ids))
+        return uploaded, upload_in_parts(self._cupy, ids, uploaded)
+
+    def _count(self, ids: Array, counts: Array) -> None:
         self._launch("count_ids", len(ids), ids, counts, len(ids))
-        return counts
 
     def _launch(self, name: str, work: int, *arguments: Array | int) -> None:
         blocks = min(self._resident_blocks[name], work // self._block_size + 1)
@@ -156,8 +171,8 @@ def beside(edges: Edges, array: Array) -> Array:
     return _upload(array) if edges.on_gpu else _download(array)
 
 
-def _upload_ids(ids: Array) -> Array:
-    return _upload(ids).astype(np.int32, order="C", copy=False)
+def _is_usable_as_it_is(ids: Array) -> bool:
+    return is_on_gpu(ids) and ids.dtype == np.int32 and ids.flags.c_contiguous
 
 
 def _upload(array: Array) -> Array:

@@ -5,6 +5,7 @@ from contextlib import suppress
 import numpy as np
 
 from burnish.kernels import CycleError, depth_first_order, lookahead, order_from_targets, toposort
+from burnish.kernels.threads import ITEMS_PER_THREAD, set_thread_budget
 
 
 def precompile() -> None:
@@ -12,6 +13,9 @@ def precompile() -> None:
     chain = np.arange(lookahead.MIN_NODES)
     # This one is large, and after it small graphs run compiled too.
     toposort(chain[:-1], chain[1:], len(chain), device="cpu")
+    set_thread_budget(2)
+    toposort([0], [1], 4 * ITEMS_PER_THREAD, device="cpu")
+    set_thread_budget(None)
     order_from_targets([0], [1], 2, [1])
     with suppress(CycleError):
         depth_first_order([0], [0], 1)

@@ -12,6 +12,7 @@ constexpr unsigned WARP = 32;
 constexpr unsigned ALL_LANES = 0xffffffffu;
 // Edges that a lane has in flight at once. This also divides the traffic on the queue's one counter.
 constexpr unsigned BURST = 4;
+constexpr unsigned MANY = ~0u;
 constexpr int NO_NODE = -1;
 constexpr int UNREACHED = -1;
 constexpr unsigned SCRATCH_WORDS = 32;
@@ -31,15 +32,16 @@ struct Graph {
     unsigned piece_size;
 };
 
-// What one round added to the queue and to the list of pieces.
+// What one round added to the queue and to the list of pieces, and the edges of those nodes.
 struct Tally {
-    unsigned nodes, pieces;
+    unsigned nodes, pieces, edges;
 };
 
 // The current level is queue[head:tail], and the next one so far is queue[tail:end].
 // Each thread keeps its own copy, and all in a team agree after every round.
+// The counts of edges leave out hubs, and are exact only for a level whose nodes fit one block.
 struct Progress {
-    unsigned head, tail, end, level, pieces;
+    unsigned head, tail, end, level, pieces, edges, next_edges;
 };
 
 // Zeroed before each launch.
@@ -71,40 +73,6 @@ struct OneBlock {
     __device__ void sync() const { __syncthreads(); }
 };
 
-// Appends the nodes of a whole warp with one atomic. All lanes call it together.
-__device__ inline void append(const int (&nodes)[BURST], int* queue, unsigned* length) {
-    unsigned places[BURST];
-    unsigned total = 0;
-#pragma unroll
-    for (unsigned i = 0; i < BURST; ++i) {
-        const unsigned holders = __ballot_sync(ALL_LANES, nodes[i] != NO_NODE);
-        places[i] = total + __popc(holders & ((1u << lane()) - 1));
-        total += __popc(holders);
-    }
-    if (total == 0) return;
-    unsigned start = 0;
-    if (lane() == 0) start = atomicAdd(length, total);
-    start = __shfl_sync(ALL_LANES, start, 0);
-#pragma unroll
-    for (unsigned i = 0; i < BURST; ++i) {
-        if (nodes[i] != NO_NODE) queue[start + places[i]] = nodes[i];
-    }
-}
-
-// An edge arrives at each of the nodes, and those that waited for no other join the next level.
-__device__ inline void arrive(int (&nodes)[BURST], const Graph& graph, const Progress& at, Tally* tally) {
-    int waited[BURST];
-#pragma unroll
-    for (unsigned i = 0; i < BURST; ++i) {
-        waited[i] = nodes[i] == NO_NODE ? 0 : atomicSub(&graph.waiting[nodes[i]], 1);
-    }
-#pragma unroll
-    for (unsigned i = 0; i < BURST; ++i) {
-        if (waited[i] != 1) nodes[i] = NO_NODE;
-    }
-    append(nodes, graph.queue + at.end, &tally->nodes);
-}
-
 // The sum of `value` over this lane and those before it.
 __device__ inline unsigned running_sum(unsigned value) {
 #pragma unroll
@@ -113,6 +81,69 @@ __device__ inline unsigned running_sum(unsigned value) {
         if (lane() >= distance) value += earlier;
     }
     return value;
+}
+
+// The lanes of a warp that hold the same node. Their leader does one atomic for all of them, since atomics
+// on one address run one after the other, and the edges of a hub would pile up there.
+struct Peers {
+    unsigned lanes;
+    bool holds_node;
+    __device__ explicit Peers(int node)
+        : lanes(__match_any_sync(ALL_LANES, node)), holds_node(node != NO_NODE) {}
+    __device__ int count() const { return __popc(lanes); }
+    __device__ int rank() const { return __popc(lanes & ((1u << lane()) - 1)); }
+    __device__ unsigned leader() const { return __ffs(lanes) - 1; }
+    __device__ bool leads() const { return holds_node && rank() == 0; }
+};
+
+// Appends the nodes of a whole warp with one atomic, and returns where they begin, or MANY if there are none.
+// All lanes call it together.
+__device__ inline unsigned append(const int (&nodes)[BURST], int* queue, unsigned* length) {
+    unsigned places[BURST];
+    unsigned total = 0;
+#pragma unroll
+    for (unsigned i = 0; i < BURST; ++i) {
+        const unsigned holders = __ballot_sync(ALL_LANES, nodes[i] != NO_NODE);
+        places[i] = total + __popc(holders & ((1u << lane()) - 1));
+        total += __popc(holders);
+    }
+    if (total == 0) return MANY;
+    unsigned start = 0;
+    if (lane() == 0) start = atomicAdd(length, total);
+    start = __shfl_sync(ALL_LANES, start, 0);
+#pragma unroll
+    for (unsigned i = 0; i < BURST; ++i) {
+        if (nodes[i] != NO_NODE) queue[start + places[i]] = nodes[i];
+    }
+    return start;
+}
+
+__device__ inline void count_edges(const int (&nodes)[BURST], const Graph& graph, Tally* tally) {
+    unsigned edges = 0;
+#pragma unroll
+    for (unsigned i = 0; i < BURST; ++i) {
+        const unsigned own = nodes[i] == NO_NODE ? 0 : graph.offsets[nodes[i] + 1] - graph.offsets[nodes[i]];
+        if (own <= graph.piece_size) edges += own;
+    }
+    edges = running_sum(edges);
+    if (lane() == WARP - 1) atomicAdd(&tally->edges, edges);
+}
+
+// An edge arrives at each of the nodes, and those that waited for no other join the next level.
+__device__ inline void arrive(int (&nodes)[BURST], const Graph& graph, const Progress& at, Tally* tally) {
+    int arrivals[BURST], waited[BURST];
+#pragma unroll
+    for (unsigned i = 0; i < BURST; ++i) {
+        const Peers peers(nodes[i]);
+        arrivals[i] = peers.count();
+        waited[i] = peers.leads() ? atomicSub(&graph.waiting[nodes[i]], arrivals[i]) : 0;
+    }
+#pragma unroll
+    for (unsigned i = 0; i < BURST; ++i) {
+        if (waited[i] <= 0 || waited[i] > arrivals[i]) nodes[i] = NO_NODE;
+    }
+    // Only the first nodes of a level pay for counting their edges; with more, it is wide anyway.
+    if (append(nodes, graph.queue + at.end, &tally->nodes) < blockDim.x) count_edges(nodes, graph, tally);
 }
 
 // The first lane whose running sum is greater than `rank`, by bisection; the last lane if none is.
@@ -155,9 +186,11 @@ __device__ inline void put_off(Piece row, const Graph& graph, Tally* tally) {
 
 template <class Team>
 __device__ void expand_level(const Team& team, const Graph& graph, const Progress& at, Tally* tally) {
-    for (unsigned first = at.head + team.warp() * WARP; first < at.tail; first += team.warps() * WARP) {
+    // A level of few nodes may have many edges, so it is spread over as many warps as there are.
+    const unsigned share = min((at.tail - at.head + team.warps() - 1) / team.warps(), WARP);
+    for (unsigned first = at.head + team.warp() * share; first < at.tail; first += team.warps() * share) {
         Piece row{0, 0};
-        if (first + lane() < at.tail) {
+        if (lane() < share && first + lane() < at.tail) {
             const int node = graph.queue[first + lane()];
             row = Piece{graph.offsets[node], graph.offsets[node + 1]};
             graph.levels[node] = at.level;
@@ -192,7 +225,7 @@ template <class Team>
 __device__ void run_round(Team& team, const Graph& graph, Progress& at) {
     Tally* tally = &team.tallies[team.turn];
     team.turn = (team.turn + 1) % 3;
-    if (thread_in_grid() == 0) team.tallies[team.turn] = Tally{0, 0};
+    if (thread_in_grid() == 0) team.tallies[team.turn] = Tally{0, 0, 0};
     if (at.pieces == 0) {
         expand_level(team, graph, at, tally);
     } else {
@@ -200,16 +233,19 @@ __device__ void run_round(Team& team, const Graph& graph, Progress& at) {
     }
     team.sync();
     at.end += tally->nodes;
+    at.next_edges += tally->edges;
     at.pieces = tally->pieces;
-    if (at.pieces == 0) at = Progress{at.tail, at.end, at.end, at.level + 1, 0};
+    if (at.pieces == 0) at = Progress{at.tail, at.end, at.end, at.level + 1, 0, at.next_edges, 0};
 }
 
 __device__ inline bool goes_on(const Progress& at, unsigned stop_level) {
     return at.head < at.tail && at.level < stop_level;
 }
 
+// One block takes a round whose edges it gets through in about two bursts, as it does one piece a warp.
 __device__ inline bool fits_one_block(const Progress& at) {
-    return at.pieces == 0 ? at.tail - at.head <= blockDim.x : at.pieces <= blockDim.x / WARP;
+    if (at.pieces > 0) return at.pieces <= blockDim.x / WARP;
+    return at.tail - at.head <= blockDim.x && at.edges <= 2 * BURST * blockDim.x;
 }
 
 // Runs from the level in queue[head:tail] until no node is left or `stop_level` is next.
@@ -219,7 +255,7 @@ KERNEL traverse(const unsigned* offsets, const int* successors, int* waiting, in
     const Graph graph{offsets, successors, waiting, levels, queue, pieces, piece_size};
     WholeGrid grid{scratch->grid_tallies, 0};
     OneBlock block{scratch->block_tallies, 0};
-    Progress at{head, tail, tail, level, 0};
+    Progress at{head, tail, tail, level, 0, MANY, 0};
     while (goes_on(at, stop_level)) {
         if (!fits_one_block(at)) {
             run_round(grid, graph, at);
@@ -255,16 +291,21 @@ KERNEL seed(const int* waiting, int* levels, int* queue, unsigned* length, unsig
 
 // Edge lists are read once, with __ldcs, so that they do not push the counters out of the L2 cache.
 KERNEL count_ids(const int* ids, int* counts, unsigned length) {
-    for (unsigned index = thread_in_grid(); index < length; index += threads_in_grid()) {
-        atomicAdd(&counts[__ldcs(&ids[index])], 1);
+    for (unsigned index = thread_in_grid(); index - lane() < length; index += threads_in_grid()) {
+        const int node = index < length ? __ldcs(&ids[index]) : NO_NODE;
+        const Peers peers(node);
+        if (peers.leads()) atomicAdd(&counts[node], peers.count());
     }
 }
 
 // `offsets` comes with the rows' ends and leaves with their starts. A row's order is left to chance,
 // which levels do not depend on.
 KERNEL fill_rows(const int* src, const int* dst, int* offsets, int* successors, unsigned num_edges) {
-    for (unsigned edge = thread_in_grid(); edge < num_edges; edge += threads_in_grid()) {
-        const int slot = atomicSub(&offsets[__ldcs(&src[edge])], 1) - 1;
-        successors[slot] = __ldcs(&dst[edge]);
+    for (unsigned edge = thread_in_grid(); edge - lane() < num_edges; edge += threads_in_grid()) {
+        const int row = edge < num_edges ? __ldcs(&src[edge]) : NO_NODE;
+        const Peers peers(row);
+        const unsigned end = peers.leads() ? atomicSub(&offsets[row], peers.count()) : 0;
+        const unsigned slot = __shfl_sync(ALL_LANES, end, peers.leader()) - 1 - peers.rank();
+        if (peers.holds_node) successors[slot] = __ldcs(&dst[edge]);
     }
 }

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from burnish.kernels import devices, gpu, jit, self_check
+from burnish.kernels import devices, faults, gpu, jit, self_check, thresholds, transfers
 from tests.kernels.emulation import library
 from tests.kernels.emulation.fake_cupy import FakeCupy
 from tests.tools import require
@@ -35,8 +35,15 @@ def fibres(compiler, tmp_path_factory):
 
 
 @pytest.fixture
-def cold_cuda(monkeypatch):
-    monkeypatch.setattr(devices, "_cuda", devices._Cuda())
+def cold_cuda(monkeypatch, tmp_path):
+    """A process that has not met a GPU yet, on a host where nothing was measured."""
+    monkeypatch.setattr(devices, "_checked", {})
+    for name, value in vars(faults.Health()).items():
+        monkeypatch.setattr(faults.health, name, value)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    thresholds._stored.cache_clear()
+    yield
+    thresholds._stored.cache_clear()
 
 
 @pytest.fixture
@@ -45,6 +52,7 @@ def emulated(fibres, cold_cuda, monkeypatch):
     cupy = FakeCupy(fibres)
     monkeypatch.setitem(sys.modules, "cupy", cupy)
     monkeypatch.setattr(gpu, "PIECE_SIZE", 40)
+    monkeypatch.setattr(transfers, "PART_SIZE", 200)
     monkeypatch.setattr(self_check, "WIDTH", 130)
     return cupy
 

@@ -19,7 +19,10 @@ MUTANTS = {
     "no barrier in a narrow stretch": ("__syncthreads();", ""),
     "no barrier after a narrow stretch": ("grid.sync();\n        at =", "at ="),
     "two tallies": ("(team.turn + 1) % 3", "(team.turn + 1) % 2"),
-    "non-atomic decrement": ("atomicSub(&graph.waiting[nodes[i]], 1)", "graph.waiting[nodes[i]]--"),
+    "non-atomic decrement": (
+        "atomicSub(&graph.waiting[nodes[i]], arrivals[i])",
+        "(graph.waiting[nodes[i]] -= arrivals[i]) + arrivals[i]",
+    ),
     "one node too many": ("node >= num_nodes", "node > num_nodes"),
 }
 
@@ -40,6 +43,8 @@ def test_the_fake_cupy_offers_nothing_that_the_real_one_lacks(real_cupy, fibres)
         (fake.cuda.driver, real_cupy.cuda.driver),
         (fake.cuda.runtime, real_cupy.cuda.runtime),
         (fake.cuda.Device(), real_cupy.cuda.Device),
+        (fake.cuda.Stream, real_cupy.cuda.Stream),
+        (fake.cuda.Stream().record(), real_cupy.cuda.Event),
         (fake.ndarray, real_cupy.ndarray),
         (fake.get_default_memory_pool(), real_cupy.cuda.MemoryPool),
         (fake.RawModule(code="-", enable_cooperative_groups=True), real_cupy.RawModule),

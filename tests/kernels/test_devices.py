@@ -1,10 +1,23 @@
 """How `auto` chooses, and what happens when the GPU is missing or fails."""
 
 import sys
+from contextlib import nullcontext
 
 import pytest
 
-from burnish.kernels import DeviceError, FallbackWarning, devices, gpu, reachable, toposort
+from burnish.kernels import (
+    DeviceError,
+    FallbackWarning,
+    break_even,
+    depth_first_order,
+    devices,
+    gpu,
+    reachable,
+    threads,
+    thresholds,
+    toposort,
+)
+from burnish.kernels.thresholds import Thresholds
 from tests.kernels import oracles
 from tests.kernels.emulation import fake_cupy, library
 from tests.kernels.graphs import family
@@ -16,9 +29,8 @@ LARGE = family("random", 150)
 
 @pytest.fixture(autouse=True)
 def small_thresholds(monkeypatch):
-    monkeypatch.setattr(devices, "GPU_MIN_EDGES", 50)
-    monkeypatch.setattr(devices, "GPU_MIN_EDGES_WHEN_THIN", 200)
-    monkeypatch.setattr(devices, "GPU_MIN_EDGES_WHEN_COLD", 500)
+    monkeypatch.setattr(thresholds, "FEWEST_EDGES", 10)
+    monkeypatch.setattr(thresholds, "ESTIMATED", Thresholds(warm=50, cold=500))
 
 
 def assert_sorted_on(device, reason, graph=LARGE):
@@ -135,3 +147,74 @@ def test_device_arrays_fall_back_and_come_back(emulated):
         result = toposort(emulated.asarray(LARGE[0]), emulated.asarray(LARGE[1]), LARGE[2])
     assert result.device == "cpu"
     oracles.assert_sorted(result.order.get(), result.levels.get(), LARGE)
+
+
+def test_an_old_cupy_is_named_as_the_cause(emulated):
+    emulated.__version__ = "14.1.1"
+    assert_falls_back("CuPy 14.1.1 is too old; install 14.2")
+
+
+@pytest.mark.parametrize(("dtype", "step", "fits"), [("i4", 1, True), ("i8", 1, False), ("i4", 2, False)])
+def test_the_memory_estimate_counts_the_copies_of_device_arrays(emulated, dtype, step, fits):
+    src, dst = (emulated.asarray(ids.astype(dtype).repeat(step))[::step] for ids in LARGE[:2])
+    emulated.cuda.Device().mem_info = (32 * LARGE[2] + 8 * len(src), 2**30)
+    with nullcontext() if fits else pytest.raises(DeviceError, match="the graph needs"):
+        assert toposort(src, dst, LARGE[2], "cuda").device == "cuda"
+
+
+@pytest.mark.parametrize("error", [MemoryError(), RuntimeError("cudaErrorLaunchFailure")])
+def test_a_gpu_that_fails_while_the_input_is_checked_is_left_to_the_cpu(emulated, monkeypatch, error):
+    src, dst = emulated.asarray(LARGE[0]), emulated.asarray(LARGE[1])
+    monkeypatch.setattr(fake_cupy.DeviceArray, "max", raising(error))
+    monkeypatch.setattr(emulated, "zeros", raising(error))
+    with pytest.warns(FallbackWarning):
+        result = toposort(src, dst, LARGE[2])
+    oracles.assert_sorted(result.order.get(), result.levels.get(), LARGE)
+    with pytest.raises(ValueError, match="out of range"):
+        toposort(src, dst, 5)
+
+
+def test_device_arrays_that_cannot_be_read_raise_a_device_error(emulated, monkeypatch):
+    src, dst = emulated.asarray([0]), emulated.asarray([1])
+    monkeypatch.setattr(fake_cupy.DeviceArray, "get", raising(RuntimeError("cudaErrorLaunchFailure")))
+    for call in (lambda: depth_first_order(src, dst, 2), lambda: reachable([0], [1], 2, dst)):
+        with pytest.raises(DeviceError, match="cudaErrorLaunchFailure"):
+            call()
+
+
+def test_auto_goes_by_the_measurement_for_the_nearest_thread_budget(emulated, monkeypatch):
+    thresholds.store({1: Thresholds(warm=20, cold=30), 16: Thresholds(warm=700, cold=800)})
+    monkeypatch.setattr(threads, "_budget", 8)
+    assert_sorted_on("cpu", "600 edges are too few to gain")
+    monkeypatch.setattr(threads, "_budget", 2)
+    assert_sorted_on("cuda", "40 edges are enough", family("random", 10))
+
+
+@pytest.mark.parametrize("content", ["", "[]", '{"1": {"warm": null}}', '{"x": 1}'])
+def test_a_damaged_measurement_leaves_the_estimates(cold_cuda, content):
+    thresholds.measurements_path().parent.mkdir()
+    thresholds.measurements_path().write_text(content)
+    assert thresholds.current() == thresholds.ESTIMATED
+
+
+def test_an_emulated_gpu_is_measured_and_never_gains(emulated, monkeypatch):
+    monkeypatch.setattr(break_even, "SIZES", [100, 400])
+    monkeypatch.setattr(threads, "_budget", 4)
+    assert break_even.measure_break_even() == (break_even.NEVER, break_even.NEVER)
+    assert threads.thread_budget() == 4
+    assert_sorted_on("cpu", "too few to gain")
+
+
+@pytest.mark.parametrize(
+    ("seconds", "gains", "edges"),
+    [
+        (0, [1, 2, 3], 100),
+        (0, [-1, 1, 3], 150),
+        (0, [1, -3, 1], 350),
+        (2, [-1, 1, 3], 300),
+        (6, [-1, 1, 3], 800),
+    ],
+)
+def test_the_break_even_size_lies_past_the_last_loss(monkeypatch, seconds, gains, edges):
+    monkeypatch.setattr(break_even, "SIZES", [100, 200, 400])
+    assert break_even.size_that_gains(seconds, gains) == edges

@@ -1,11 +1,16 @@
 """The CUDA path through the public functions: emulated everywhere, and on hardware with `-m gpu`."""
 
+import sys
+
 import numpy as np
 import pytest
 
 from benchmarks.dags import FAMILIES
 from burnish.kernels import CycleError, depth_first_order, gpu, order_from_targets, reachable, toposort
+from burnish.kernels.edges import checked_edges
 from tests.kernels import oracles
+from tests.kernels.emulation import library
+from tests.kernels.emulation.fake_cupy import FakeCupy
 from tests.kernels.graphs import family, hourglass, layers, random_graph, random_targets
 
 pytestmark = pytest.mark.filterwarnings("error::burnish.kernels.FallbackWarning")
@@ -49,6 +54,25 @@ def test_random_graphs(cupy, scale):
 def test_hubs_just_over_a_piece_fill_the_list_of_pieces(cupy):
     src = np.arange(70).repeat(gpu.PIECE_SIZE + 1)
     assert_right_on_gpu((src, 70 + np.arange(len(src)) % 90, 160), [70])
+
+
+def test_lanes_of_one_warp_that_meet_at_a_node(cupy, scale):
+    """Sorted and repeated edges, out of one node and into another."""
+    middle = np.arange(1, 100 * scale).repeat(3)
+    last = np.full_like(middle, 100 * scale)
+    assert_right_on_gpu((np.append(middle * 0, middle), np.append(middle, last), 100 * scale + 1), [5])
+
+
+def test_a_level_is_narrow_only_if_its_edges_are_few_too(emulated, compiler, tmp_path, monkeypatch):
+    """In place of its level, this kernel stores for each node whether one block expanded it."""
+    marked = gpu.source().replace("= at.level;", "= team.warps() == blockDim.x / WARP;")
+    monkeypatch.setitem(sys.modules, "cupy", FakeCupy(library.build(compiler, marked, tmp_path)))
+    second = np.arange(1, 31)
+    for fan_out, by_one_block in [(8, True), (30, False)]:
+        src = np.append(second * 0, second.repeat(fan_out))
+        edges = checked_edges(src, np.append(second, 31 + np.arange(30 * fan_out) % 40), 71)
+        _, marks = gpu.Gpu().sort(edges, may_hand_over=False).arrays
+        assert marks[second].tolist() == [by_one_block] * 30
 
 
 @pytest.mark.parametrize("num_nodes", [0, 1, 200])

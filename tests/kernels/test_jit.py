@@ -26,6 +26,7 @@ from contextlib import suppress
 from burnish import kernels
 src = np.arange(200_000)
 kernels.toposort(src, src + 1, 200_001)
+kernels.toposort([0], [1], 200_001)
 kernels.reachable(src.astype("i4"), src + 1, 200_001, [5])
 kernels.depth_first_order(src, src + 1, 200_001)
 kernels.order_from_targets(src, src + 1, 200_001, [5])
@@ -61,7 +62,13 @@ def test_an_ordinary_graph_loads_neither_numba_nor_cupy():
 
 def test_a_precompiled_cache_serves_every_loop_from_a_read_only_disk(tmp_path):
     python("-m", "burnish.kernels.precompile", NUMBA_CACHE_DIR=str(tmp_path))
-    log = python("-c", READ_ONLY + LARGE_GRAPH, NUMBA_CACHE_DIR=str(tmp_path), NUMBA_DEBUG_CACHE="1")
+    log = python(
+        "-c",
+        READ_ONLY + LARGE_GRAPH,
+        NUMBA_CACHE_DIR=str(tmp_path),
+        NUMBA_DEBUG_CACHE="1",
+        BURNISH_THREADS="2",
+    )
     sources = [path.read_text() for path in (ROOT / "kernels").glob("*.py")]
     assert log.count("data loaded from") == sum(source.count(" = Loop(") for source in sources)
 

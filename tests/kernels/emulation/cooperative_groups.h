@@ -66,6 +66,13 @@ inline unsigned __ballot_sync(unsigned mask, bool vote, int line = __builtin_LIN
     return ballot;
 }
 
+inline unsigned __match_any_sync(unsigned mask, int value, int line = __builtin_LINE()) {
+    const unsigned* values = exchange(mask, value, line);
+    unsigned equal = 0;
+    for (unsigned lane = 0; lane < 32; ++lane) equal |= unsigned(values[lane] == unsigned(value)) << lane;
+    return equal;
+}
+
 // Relaxed, as CUDA's are: an atomic must not hide a missing barrier from ThreadSanitizer.
 template <class Word>
 Word atomicAdd(Word* address, Word amount) {
@@ -76,4 +83,5 @@ Word atomicAdd(Word* address, Word amount) {
 inline int atomicSub(int* address, int amount) { return atomicAdd(address, -amount); }
 inline int __ldcs(const int* address) { return *address; }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
+inline int __ffs(int bits) { return __builtin_ffs(bits); }
 inline unsigned min(unsigned a, unsigned b) { return a < b ? a : b; }

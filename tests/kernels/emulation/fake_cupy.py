@@ -2,6 +2,7 @@
 
 import ctypes
 import random
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -26,12 +27,48 @@ class Device:
         pass
 
 
+class Stream:
+    """Copies happen as late as they may: when something waits for them."""
+
+    def __init__(self, non_blocking=False):
+        self._copies, self._done, self._seen_by_host = [], 0, 0
+
+    def _enqueue(self, target, buffer):
+        in_flight = (earlier for _, earlier in self._copies[self._seen_by_host :])
+        assert not any(np.shares_memory(buffer, earlier) for earlier in in_flight)
+        self._copies.append((target, buffer))
+
+    def _run(self, count, by_host):
+        for target, buffer in self._copies[self._done : count]:
+            target[...] = buffer
+        self._done = max(self._done, count)
+        self._seen_by_host = max(self._seen_by_host, count * by_host)
+
+    def record(self):
+        return Event(partial(self._run, len(self._copies)))
+
+    def wait_event(self, event):
+        event._reach(by_host=False)
+
+    def synchronize(self):
+        self.record().synchronize()
+
+
+class Event:
+    def __init__(self, reach):
+        self._reach = reach
+
+    def synchronize(self):
+        self._reach(by_host=True)
+
+
 class DeviceArray:
     device = Device()
 
     def __init__(self, values):
         self.values = values
         self.dtype, self.ndim, self.size = values.dtype, values.ndim, values.size
+        self.flags = values.flags
 
     def __array__(self, *_, **__):
         raise TypeError("a device array does not convert to NumPy by itself")
@@ -52,9 +89,12 @@ class DeviceArray:
     def get(self):
         return self.values.copy()
 
-    def set(self, arr):
+    def set(self, arr, stream=None):
         assert (type(arr), arr.dtype, arr.shape) == (np.ndarray, self.dtype, self.values.shape)
-        self.values[...] = arr
+        if stream:
+            stream._enqueue(self.values, arr)
+        else:
+            self.values[...] = arr
 
     def astype(self, dtype, order="K", copy=True):
         return DeviceArray(self.values.astype(dtype, order=order, copy=copy))
@@ -78,6 +118,7 @@ class DeviceArray:
 class FakeCupy:
     """Stands in `sys.modules` for the package. Tests change its attributes to cause faults."""
 
+    __version__ = "14.2.0"
     ndarray = DeviceArray
 
     def __init__(self, library, seed=0, multiprocessors=3):
@@ -86,6 +127,9 @@ class FakeCupy:
         self._seeds = random.Random(seed)
         self.cuda = SimpleNamespace(
             Device=lambda: self._device,
+            Stream=Stream,
+            get_current_stream=Stream,
+            alloc_pinned_memory=bytearray,
             driver=SimpleNamespace(occupancyMaxActiveBlocksPerMultiprocessor=lambda _func, _size, _shared: 1),
             runtime=SimpleNamespace(
                 getDeviceCount=lambda: 1, getDeviceProperties=lambda _id: {"name": b"Emulated GPU"}

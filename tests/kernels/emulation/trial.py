@@ -18,7 +18,7 @@ def main(library, seed):
     graph = hourglass()
     try:
         _, levels = gpu.Gpu().sort(checked_edges(*graph), may_hand_over=False).arrays
-    except CycleError:
+    except (CycleError, RuntimeError):
         sys.exit("emulation: nodes were lost")
     if levels.tolist() != oracles.levels(*graph):
         sys.exit("emulation: wrong levels")

@@ -1,3 +1,4 @@
+import copy
 import json
 import os
 
@@ -5,7 +6,8 @@ import numpy as np
 import onnx
 import pytest
 from blake3 import blake3
-from onnx import numpy_helper
+from onnx import helper, numpy_helper
+from onnx.external_data_helper import load_external_data_for_tensor, uses_external_data
 
 import burnish
 from burnish.pipeline.driver.local_files import convert_file
@@ -115,6 +117,69 @@ def test_constant_nodes_subgraphs_and_functions_may_use_side_files(options, tmp_
     )
     (source.parent / "w.bin").unlink()
     np.testing.assert_allclose(run(onnx.load(target), x=X[0], c=np.array(True))[0], wanted, atol=0.02)
+
+
+def model_with_tensors_in_rare_places():
+    model = parse(
+        """g (float[4] x) => (float[4] y) {
+            k = Constant<value = float[4] {1, 2, 3, 4}>()
+            twin = Constant<value = float[4] {1, 2, 3, 4}>()
+            s = Constant<value_float = 0.0>()
+            f = local.Shift(x)
+            y = Sum(k, twin, s, f, weight)
+        }
+        <domain: "local", opset_import: ["": 17]> Shift <by: tensor = float[1] {5}> (v) => (z) {
+            k = Constant<value: tensor = @by>()
+            z = Sub(v, k)
+        }"""
+    )
+    values, indices = numpy_helper.from_array(normal(2), "weight"), numpy_helper.from_array(np.array([1, 3]))
+    sparse = helper.make_sparse_tensor(values, indices, [4])
+    model.graph.sparse_initializer.append(sparse)
+    model.graph.node[2].attribute[0].CopyFrom(helper.make_attribute("sparse_value", sparse))
+    return model
+
+
+def tensors_in(message):
+    if isinstance(message, onnx.TensorProto):
+        yield message
+    for field, value in message.ListFields():
+        for inner in (value if field.is_repeated else [value]) if field.message_type else ():
+            yield from tensors_in(inner)
+
+
+@JOBS
+@pytest.mark.parametrize("is_trained", [False, True])
+def test_tensors_in_rare_places_may_use_side_files_too(job, is_trained, tmp_path):
+    model, source, target = (
+        model_with_tensors_in_rare_places(),
+        tmp_path / "in" / "m.onnx",
+        tmp_path / "m.onnx",
+    )
+    if is_trained:
+        model.training_info.add().algorithm.initializer.append(numpy_helper.from_array(normal(3), "rate"))
+    hollow, files = copy.deepcopy(model), {}
+    source.parent.mkdir()
+    for tensor in tensors_in(hollow):
+        content = numpy_helper.to_array(tensor).tobytes()
+        location = files.setdefault(content, f"{len(files)}.bin")
+        (source.parent / location).write_bytes(content)
+        tensor.CopyFrom(onnx.TensorProto(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type))
+        tensor.data_location = onnx.TensorProto.EXTERNAL
+        tensor.external_data.add(key="location", value=location)
+    source.write_bytes(hollow.SerializeToString())
+    assert side_files(source) == tuple(files.values())
+    job(source, target, Options(verify=False))
+    result = onnx.load(target, load_external_data=False)
+    for tensor in filter(uses_external_data, tensors_in(result)):
+        load_external_data_for_tensor(tensor, str(tmp_path))
+    trained = [
+        numpy_helper.to_array(each).tolist() for info in result.training_info for each in tensors_in(info)
+    ]
+    assert trained == [normal(3).tolist()] * is_trained
+    x = normal(4, seed=1)
+    expected = x - 5 + [2, 4, 6, 8] + 2 * np.insert(normal(2), [0, 1], 0)
+    np.testing.assert_allclose(run(result, x=x)[0], expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("location", ["sub/w.bin", "./sub/../sub/w.bin", "sub\\w.bin"])
