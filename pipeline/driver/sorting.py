@@ -9,8 +9,7 @@ import numpy as np
 from burnish import kernels
 from burnish.pipeline.driver.fingerprint import sort_fingerprint
 from burnish.pipeline.driver.job import Job, Made
-from burnish.pipeline.driver.publishing import publish, staging_folder
-from burnish.pipeline.errors import BadInputError, ConversionError, about
+from burnish.pipeline.errors import BadInputError, ConversionError
 from burnish.pipeline.graph.tensor import Tensor
 from burnish.pipeline.io.read.edge_lists import is_edge_list, read_edge_list
 from burnish.pipeline.io.read.external import Reference
@@ -35,14 +34,6 @@ from burnish.pipeline.timing import Stopwatch
 
 _Outcome = tuple[Staged, Contents, Sorting, bool]
 """The result, what the source holds, how it was sorted, and whether any node moved."""
-
-
-def sort_file(source: Path, target: Path, options: Options, *, device: Device = "auto") -> Report:
-    """Write the sorted model, or an edge list's order and levels, to `target`, and the report last."""
-    with about(source.name), staging_folder(target) as folder:
-        made = sort(Job(source, options, device=device), folder)
-        publish(made.staged, made.report, target, source)
-    return made.report
 
 
 def sort(job: Job, folder: Path) -> Made:

@@ -32,6 +32,11 @@ kernels.depth_first_order(src, src + 1, 200_001)
 kernels.order_from_targets(src, src + 1, 200_001, [5])
 with suppress(kernels.CycleError):
     kernels.toposort(src, np.roll(src, 1), 200_000)
+
+from pathlib import Path
+from burnish.pipeline.io.read.loader import Loader
+from burnish.pipeline.io.read.stored import StoredModel
+Loader(StoredModel.open(Path("tests/models/exported/script_ifloop_ts.onnx")))
 """
 
 ONE_LOOP = """
@@ -53,7 +58,7 @@ sys.addaudithook(refuse_writes)
 def python(*arguments, **environment):
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")}
     environment = inherited | environment | {"PYTHONPATH": str(ROOT / "src")}
-    return subprocess.check_output([sys.executable, *arguments], env=environment, text=True)
+    return subprocess.check_output([sys.executable, *arguments], cwd=ROOT, env=environment, text=True)
 
 
 def test_an_ordinary_graph_loads_neither_numba_nor_cupy():
@@ -61,7 +66,7 @@ def test_an_ordinary_graph_loads_neither_numba_nor_cupy():
 
 
 def test_a_precompiled_cache_serves_every_loop_from_a_read_only_disk(tmp_path):
-    python("-m", "burnish.kernels.precompile", NUMBA_CACHE_DIR=str(tmp_path))
+    python("-m", "burnish.pipeline.io.precompile", NUMBA_CACHE_DIR=str(tmp_path))
     log = python(
         "-c",
         READ_ONLY + LARGE_GRAPH,
@@ -69,7 +74,9 @@ def test_a_precompiled_cache_serves_every_loop_from_a_read_only_disk(tmp_path):
         NUMBA_DEBUG_CACHE="1",
         BURNISH_THREADS="2",
     )
-    sources = [path.read_text() for path in (ROOT / "kernels").glob("*.py")]
+    sources = [
+        path.read_text() for folder in ("kernels", "pipeline") for path in (ROOT / folder).rglob("*.py")
+    ]
     assert log.count("data loaded from") == sum(source.count(" = Loop(") for source in sources)
 
 

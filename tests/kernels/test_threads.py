@@ -85,9 +85,9 @@ def test_only_wide_levels_are_shared_and_never_beyond_the_budget(budget, monkeyp
         return in_parallel(work, shares)
 
     monkeypatch.setattr(cpu.threads, "in_parallel", watch)
-    budget(3)
-    toposort(*layers([100, 15, 2, 20, 1]), "cpu")
-    assert shared == [(100, 3), (20, 2)]
+    budget(8)
+    toposort(*layers([100, 15, 2, 40, 1]), "cpu")
+    assert shared == [(100, 8), (40, 5)]
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")

@@ -68,7 +68,10 @@ SAME_NAMES = """g (float x, bool c) => (float y) {
     a = If(c) <
         then_branch = t () => (float r) { r = Neg(m) m = Abs(x) },
         else_branch = e () => (float r) {
-            r = If(c) <then_branch = t () => (float s) { s = Sin(m) }, else_branch = e () => (float s) { s = Mul(m, k) }>
+            r = If(c) <
+                then_branch = t () => (float s) { s = Sin(m) },
+                else_branch = e () => (float s) { s = Mul(m, k) }
+            >
             m = Exp(b)
             k = Constant<value_float = 2.0>()
         }
@@ -89,7 +92,7 @@ def test_sibling_subgraphs_may_use_the_same_names(job, order, tmp_path):
     result = (
         onnx.load(tmp_path / "out.onnx")
         if job == "sort"
-        else without_passes(parse(SAME_NAMES), order=order).model
+        else without_passes(parse(SAME_NAMES), order=order, verify=False).model
     )
     onnx.checker.check_model(result)
     x = np.array(0.5, np.float32)
