@@ -18,8 +18,8 @@ _REPEATS = 3
 _LEVELS = 100
 
 
-def measure_break_even() -> Thresholds:
-    """Stores the thresholds for one thread and for the whole budget, and returns the latter.
+def measure_break_even() -> dict[int, Thresholds]:
+    """The thresholds against one CPU thread and against the whole budget.
 
     It times the start of CUDA too, so it belongs in a process of its own. Raises DeviceError.
     """
@@ -35,8 +35,20 @@ def measure_break_even() -> Thresholds:
             ::-1
         ]
         measured[threads] = Thresholds(size_that_gains(0, gains), size_that_gains(start_seconds, gains))
-    thresholds.store(measured)
-    return measured[budget]
+    return measured
+
+
+def store_and_describe(measured: dict[int, Thresholds]) -> str:
+    """Makes `auto` go by a measurement, and says what that means for the GPU."""
+    warm, cold = measured[max(measured)]
+    found = f"is faster than the CPU from {warm:,} edges on" if warm < NEVER else "is not faster than the CPU"
+    if cold < NEVER:
+        found += f", or from {cold:,} if CUDA must be started first"
+    try:
+        thresholds.store(measured)
+    except OSError as error:
+        return f"{found}; this could not be stored in {thresholds.measurements_path()} ({error.strerror})"
+    return f"{found}; device auto now goes by that"
 
 
 def size_that_gains(seconds: float, gains: Sequence[float]) -> int:

@@ -197,10 +197,23 @@ def test_a_damaged_measurement_leaves_the_estimates(cold_cuda, content):
     assert thresholds.current() == thresholds.ESTIMATED
 
 
+def test_a_measurement_that_cannot_be_stored_is_still_told(cold_cuda):
+    thresholds.measurements_path().parent.touch()
+    told = break_even.store_and_describe({2: Thresholds(warm=70_000, cold=9_000_000)})
+    assert (
+        "from 70,000 edges on, or from 9,000,000 if CUDA must be started first; this could not be stored"
+        in told
+    )
+
+
 def test_an_emulated_gpu_is_measured_and_never_gains(emulated, monkeypatch):
     monkeypatch.setattr(break_even, "SIZES", [100, 400])
     monkeypatch.setattr(threads, "_budget", 4)
-    assert break_even.measure_break_even() == (break_even.NEVER, break_even.NEVER)
+    measured = break_even.measure_break_even()
+    assert measured == dict.fromkeys([1, 4], (break_even.NEVER, break_even.NEVER))
+    assert (
+        break_even.store_and_describe(measured) == "is not faster than the CPU; device auto now goes by that"
+    )
     assert threads.thread_budget() == 4
     assert_sorted_on("cpu", "too few to gain")
 
