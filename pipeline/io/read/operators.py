@@ -13,7 +13,7 @@ from burnish.pipeline.io.wire import spans, tags
 from burnish.pipeline.io.wire.fields import DamagedError, Ints, Span, SpanLists, parse, split_off, text, walk
 from burnish.pipeline.io.wire.numbering import number
 
-LARGE_ATTRIBUTE_BYTES = 2**16
+LARGE_ATTRIBUTE_BYTES = 2**14
 _FIELDS_OF_A_HEAD = 16
 """An attribute that holds graphs or tensors shows one within this many fields."""
 _TYPES = {
