@@ -55,10 +55,10 @@ def test_a_resumed_download_does_not_mix_two_versions(prefix, link, tmp_path):
     assert not (tmp_path / "model").exists()
 
 
-@pytest.mark.parametrize("size", [1, 6 * MIB])
-def test_an_upload_waits_out_a_busy_store(prefix, link, tmp_path, size):
+@pytest.mark.parametrize(("size", "status"), [(1, 503), (6 * MIB, 429)])
+def test_an_upload_waits_out_a_busy_store(prefix, link, tmp_path, size, status):
     (tmp_path / "model").write_bytes(bytes(size))
-    link.status = 503
+    link.status = status
     with ThreadPoolExecutor(1) as pool:
         upload = pool.submit((locate(prefix.url) / "model").receive, tmp_path / "model")
         until(lambda: link.refusals > 3 or upload.done())

@@ -1,6 +1,8 @@
 """Listings with folder markers and keys that are no paths, which the tests' S3 server cannot hold."""
 
 import os
+import ssl
+import subprocess
 from html import escape
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from threading import Thread
@@ -8,8 +10,10 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 import pytest
 
+from burnish.workers.errors import StoreError
 from burnish.workers.storage.locating import locate
 from tests.queued.servers import isolated_environment
+from tests.tools import require
 
 
 class Bucket(BaseHTTPRequestHandler):
@@ -45,7 +49,7 @@ class Bucket(BaseHTTPRequestHandler):
 
 
 @pytest.fixture
-def listing(monkeypatch):
+def bucket(monkeypatch):
     for name in os.environ.keys() - isolated_environment().keys():
         monkeypatch.delenv(name)
     with ThreadingHTTPServer(("127.0.0.1", 0), Bucket) as server:
@@ -54,13 +58,17 @@ def listing(monkeypatch):
             monkeypatch.setenv(name, f"http://127.0.0.1:{server.server_port}")
         for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_REGION"):
             monkeypatch.setenv(name, "dummy")
-
-        def names(*keys):
-            server.keys = [f"zoo/{key}" for key in keys]
-            return [name for name, _ in locate("s3://models/zoo").files()]
-
-        yield names
+        yield server
         server.shutdown()
+
+
+@pytest.fixture
+def listing(bucket):
+    def names(*keys):
+        bucket.keys = [f"zoo/{key}" for key in keys]
+        return [name for name, _ in locate("s3://models/zoo").files()]
+
+    return names
 
 
 def test_folder_markers_are_no_files(listing):
@@ -73,3 +81,21 @@ def test_keys_that_are_no_paths_are_left_out_with_a_warning_and_hide_no_other(li
     irregular = ["/first", *(f"b//{number}.log" for number in range(50)), "b//lost.onnx", "c/../d", "z//last"]
     assert listing("", "b/", *regular, *irregular) == regular
     assert "left out 54 keys" in caplog.text and "s3://models/zoo/b//lost.onnx" in caplog.text
+
+
+@pytest.mark.parametrize("variable", ["AWS_CA_BUNDLE", "SSL_CERT_FILE"])
+def test_a_private_certificate_is_trusted_once_it_is_named(bucket, listing, monkeypatch, tmp_path, variable):
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 -subj /CN=test"
+    extensions = "-addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE"
+    openssl = [require("openssl"), *request.split(), *extensions.split(), "-keyout", key, "-out", certificate]
+    subprocess.run(openssl, check=True, capture_output=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(certificate, key)
+    bucket.get_request = lambda: (tls.wrap_socket(bucket.socket.accept()[0], server_side=True), None)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"https://127.0.0.1:{bucket.server_port}")
+
+    with pytest.raises(StoreError, match="is not trusted"):
+        listing("a.onnx")
+    monkeypatch.setenv(variable, str(certificate))
+    assert listing("a.onnx", "b//c") == ["a.onnx"]

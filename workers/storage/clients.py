@@ -81,7 +81,10 @@ _RETRIES: "dict[Purpose, RetryConfig]" = {
 
 def open_store(bucket: str, purpose: Purpose = "answers", **configuration: Any) -> "ObjectStore":
     prefix = _PREFIXES[bucket.partition(":")[0]]
-    variables = frozenset((name, os.environ[name]) for name in os.environ if name.startswith(prefix))
+    # They are part of the cache's key, since a program may change them between batches.
+    variables = frozenset(
+        (name, os.environ[name]) for name in os.environ if name.startswith((prefix, "SSL_CERT_"))
+    )
     return _open(bucket, purpose, prefix, variables, **configuration)
 
 
