@@ -21,8 +21,8 @@ ENV NUMBA_CACHE_DIR=/home/burnish/numba \
     BURNISH_METRICS_PORT=9100
 USER 10001
 WORKDIR /home/burnish
-# A conversion compiles the reader's kernels too, and shows that the image works.
-RUN --mount=source=examples,target=/examples python -m burnish.kernels.precompile \
+# Fills Numba's cache, and converts a model to show that the image works.
+RUN --mount=source=examples,target=/examples python -m burnish.pipeline.io.precompile \
     && burnish optimize /examples/bert.onnx /tmp/trial/ --require-verified && rm -r /tmp/trial
 
 EXPOSE 9100

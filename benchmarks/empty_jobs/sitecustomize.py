@@ -16,4 +16,4 @@ if "burnish.workers.engine" in sys.orig_argv:
         device="cpu",
         seconds=1.2345,
     )
-    converting.convert = lambda task, site: Reply(verdict="done", figures=FIGURES)
+    converting.convert = lambda task, context: Reply(verdict="done", figures=FIGURES)

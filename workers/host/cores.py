@@ -6,10 +6,6 @@ import sys
 from contextlib import suppress
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-
-
 def stay_on_this_core() -> None:
     """Keep the calling thread, and those that it starts, on one core.
 

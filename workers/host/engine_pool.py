@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from threading import Condition
 
+from burnish.kernels.threads import thread_budget
+from burnish.pipeline.errors import OptionError
 from burnish.pipeline.options import Device
 from burnish.pipeline.threads import share_of_cores
 from burnish.workers.engine import gpus
@@ -59,6 +61,10 @@ class EnginePool:
 @contextmanager
 def start_engines(size: int, device: Device, *, wants_gpus: bool = True) -> Iterator[EnginePool]:
     """Returns at once; the engines load their libraries meanwhile."""
+    try:
+        thread_budget()  # Otherwise a wrong BURNISH_THREADS would crash every job.
+    except ValueError as error:
+        raise OptionError(str(error)) from None
     found = _usable_gpus(device) if wants_gpus or device == "cuda" else []
     if len(found) > size:
         log.warning("only %d of %d GPUs are used, since each needs an engine of its own", size, len(found))
@@ -82,6 +88,3 @@ def _usable_gpus(device: Device) -> list[gpus.Gpu]:
             raise EngineError(f"--device cuda: {error}") from None
         log.info("using no GPU: %s", error)
         return []
-
-
-Crew, start_crew = EnginePool, start_engines

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+from pydantic import ValidationError
 
 from burnish.cli import batch_display, terminal
 from burnish.cli.flags import JsonFlag, flag
@@ -34,7 +35,10 @@ def status(
     """Show one batch, or the recent batches and the live workers."""
     ledger = _ledger(redis_url)
     if batch_id is not None:
-        batch_display.show_status(ledger.status(batch_id), as_json)
+        found_batch = ledger.status(batch_id)
+        names_failures = as_json and found_batch.state == "ended"
+        entries = list(ledger.entries(batch_id).values()) if names_failures and found_batch.failed else []
+        batch_display.show_status(found_batch, as_json, entries if names_failures else None)
         return
     batches, workers = ledger.recent(), ledger.workers()
     if as_json:
@@ -79,7 +83,10 @@ def wait(batch_id: BatchId, redis_url: RedisFlag = None, as_json: JsonFlag = Fal
         terminal.note(f"The batch goes on; `burnish cancel {batch_id}` stops it.")
         raise
     entries = patiently(lambda: ledger.entries(batch_id), 60)
-    batch_display.show_ending(ended, list(entries.values()), as_json)
+    pruning = False
+    with suppress(ValidationError):  # The jobs have failed with that cause.
+        pruning = patiently(lambda: ledger.record(batch_id), 60).prune is not None
+    batch_display.show_ending(ended, list(entries.values()), as_json, pruning=pruning)
 
 
 def cancel(batch_id: BatchId, redis_url: RedisFlag = None, as_json: JsonFlag = False) -> None:
