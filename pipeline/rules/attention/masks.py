@@ -8,7 +8,7 @@ from burnish.pipeline.graph.sizes import Dim
 from burnish.pipeline.graph.types import DTYPES, FLOAT16, Array, Shape
 from burnish.pipeline.passes.builder import Builder
 from burnish.pipeline.passes.definition import NoFusionError
-from burnish.pipeline.rules.attention.recognition import HIDING, Block, Term, may_be_lowest
+from burnish.pipeline.rules.attention.block import HIDING, Block, Term, may_be_lowest
 from burnish.pipeline.rules.patterns import scalar
 
 _ABSORBING = -1e30
@@ -58,7 +58,7 @@ class MaskBuilder:
         return np.where(array == self._lowest, np.nextafter(self._lowest, self._dtype.type(0)), array)
 
     def _raised(self, value: Value) -> Value:
-        """onnxruntime's Attention reads the lowest float as -inf, and zeroes a row that a Softmax averages."""
+        """onnxruntime's Attention reads the lowest float as -inf, and zeroes rows that Softmax averages."""
         build = self._build
         if not self._avoids_lowest or not may_be_lowest(value):
             return value
@@ -74,6 +74,10 @@ class MaskBuilder:
         """A tensor that broadcasts with scores of the shape `frame`, for those of [batch, heads, ...]."""
         shapes, (batch, heads) = self._block.shapes, self._leading
         shape = shapes.of(value)
+        if shape and frame[-2:] != (matrix := self._block.frames[0][-2:]):
+            # The queries or the keys are on several axes there, or share one with the heads.
+            whole = shapes.expand(value, dict(zip(range(-len(frame), 0), frame, strict=True)))
+            return shapes.reshape(whole, (batch, heads, *matrix))
         if frame[:-2] == self._leading or len(shape) <= 2:
             return value
         if set(shape[:-2]) == {1}:

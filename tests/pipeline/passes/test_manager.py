@@ -2,6 +2,7 @@ import pytest
 
 import burnish
 from burnish import Outcome, graph_pass, node_pass
+from burnish.pipeline.rules.pass_through import remove_identity
 from tests.pipeline.samples import operators, parse, two_layers
 
 
@@ -90,7 +91,7 @@ def test_a_rewrite_explains_itself_only_when_asked():
     (rewrite,) = burnish.optimize(two_layers(), verify=False, explain=True).report.explanation
     assert (rewrite.pass_name, rewrite.node) == ("remove_identity", "Identity 'copy'")
     assert rewrite.what == "replaced Identity 'copy' by MatMul 'first'"
-    assert rewrite.why.startswith("An Identity goes")
+    assert rewrite.why == remove_identity.description
 
 
 @pytest.mark.parametrize(

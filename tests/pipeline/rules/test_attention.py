@@ -10,6 +10,7 @@ import pytest
 import burnish
 from tests.pipeline.rules.behaviour import assert_alike, compare, feed_for, session
 from tests.pipeline.rules.case_files import build
+from tests.pipeline.samples import MODELS
 
 SIZES = [
     (2, 3, 5, 2),
@@ -30,7 +31,10 @@ TARGETS = {
 LOWEST = "-3.4028234663852886e38"
 MINUS_INFINITY = "Div(-1.0, 0.0)"
 
-PORTS = "(float[n, s, 32] x, float[{batch}, t, 32] memory, bool[n, 1, 1, t] padding, bool[s, t] visible, float[4, s, t] bias)"
+PORTS = (
+    "(float[n, s, 32] x, float[{batch}, t, 32] memory, "
+    "bool[n, 1, 1, t] padding, bool[s, t] visible, float[4, s, t] bias)"
+)
 HEADS = """
 query = Reshape(x, [0, 0, 4, 8])
 q = Transpose <perm = [0, 2, 1, 3]> (query)
@@ -77,10 +81,12 @@ MASKS = {
     "none": "{y} = Identity({x})",
     "bias": "{y} = Add(bias, {x})",
     "bias taken off, then halved": "{y}a = Sub({x}, bias)\n{y} = Mul({y}a, 0.5)",
-    "padding added": f"{{y}}a = Cast <to = 1> (padding)\n{{y}}b = Mul({{y}}a, {LOWEST})\n{{y}} = Add({{x}}, {{y}}b)",
+    "padding added": f"{{y}}a = Cast <to = 1> (padding)\n"
+    f"{{y}}b = Mul({{y}}a, {LOWEST})\n{{y}} = Add({{x}}, {{y}}b)",
     "lowest filled in": f"{{y}} = Where(visible, {{x}}, {LOWEST})",
     "padding filled in": "{y} = Where(padding, -1.0e35, {x})",
-    "infinity added": f"{{y}}a = {MINUS_INFINITY}\n{{y}}b = Where(visible, 0.0, {{y}}a)\n{{y}} = Add({{x}}, {{y}}b)",
+    "infinity added": f"{{y}}a = {MINUS_INFINITY}\n"
+    f"{{y}}b = Where(visible, 0.0, {{y}}a)\n{{y}} = Add({{x}}, {{y}}b)",
 }
 GUARDED_SOFTMAX = "p = Softmax(s3)\nlost = IsNaN(p)\nw = Where(lost, 0.0, p)"
 
@@ -150,6 +156,17 @@ FUSED = {
         "raw = MatMul(q, k)\ns = Add(raw, W[3, 1, 5, 5])\nw = Softmax(s)\ny = MatMul(w, v)",
         23,
     ),
+    "groups on an axis of their own": build(
+        "(float[n, 2, 3, a, 4] q, float[n, 2, 1, 4, b] k, float[n, 2, 1, b, 4] v, float[n, 1, 1, a, b] m)",
+        "raw = MatMul(q, k)\ns = Add(raw, m)\nw = Softmax(s)\ny = MatMul(w, v)",
+        23,
+    ),
+    "a bias by row and by column of an image, as in Segment Anything": build(
+        "(float[n, 6, 4] q, float[n, 4, 6] k, float[n, 6, 2, 1] rows, float[n, 6, 1, 3] columns)",
+        "raw = MatMul(q, k)\ngrid = Reshape(raw, [0, 6, 2, 3])\nhalf = Add(grid, rows)\n"
+        "full = Add(half, columns)\ns = Reshape(full, [0, 6, 6])\nw = Softmax(s)\ny = MatMul(w, q)",
+        23,
+    ),
     "one key head for all": build(
         "(float[n, 3, a, 4] q, float[n, 1, 4, b] k, float[n, 1, b, 4] v)",
         "s = MatMul(q, k)\nw = Softmax(s)\ny = MatMul(w, v)",
@@ -185,6 +202,12 @@ MISSED = {
     "Relu 's' stands between": block("s = Relu(raw)"),
     "is no scale, softcap, mask or bias": block("s = Mul(raw, m)", ", float[a, b] m"),
     "are read by other nodes too": block("y2 = Neg(raw)\ns = Identity(raw)"),
+    "a view may mix": build(
+        "(float[n, 6, 4] q, float[n, 4, 6] k)",
+        "raw = MatMul(q, k)\ns = Reshape(raw, [0, 12, 3])\np = Softmax(s)\n"
+        "w = Reshape(p, [0, 6, 6])\ny = MatMul(w, q)",
+        23,
+    ),
     "last axis": block(weights="w = Softmax <axis = 1> (s)"),
     "not multiplied by values": block(weights="p = Softmax(s)\nw = Mul(p, p)"),
     "needs --opset 23": block(opset=17),
@@ -208,10 +231,20 @@ def test_a_row_that_is_masked_with_the_lowest_float_and_with_infinity_averages_t
     assert_alike(session(model).run(None, feed), session(result.model).run(None, feed))
 
 
+def test_a_result_with_grouped_heads_can_be_fused_later():
+    model = onnx.load(MODELS / "exported" / "llama_kv_dy.onnx")
+    grouped = burnish.optimize(model, verify=False)
+    fused = burnish.optimize(grouped.model, opset=23, verify=False)
+    assert (grouped.report.rewrites["group_query_heads"], operators(fused)["Attention"]) == (6, 3)
+    feed = dict(np.load(MODELS / "exported" / "llama_kv_dy.0.npz"))
+    assert_alike(session(model).run(None, feed), session(fused.model).run(None, feed))
+
+
 def test_float16_keeps_its_softmax_in_float32():
     model = build(
         "(float16[2, 2, 3, 4] q, float16[2, 2, 4, 3] k)",
-        "s = MatMul(q, k)\nwide = Cast <to = 1> (s)\np = Softmax(wide)\nw = Cast <to = 10> (p)\ny = MatMul(w, q)",
+        "s = MatMul(q, k)\nwide = Cast <to = 1> (s)\np = Softmax(wide)\n"
+        "w = Cast <to = 10> (p)\ny = MatMul(w, q)",
         23,
     )
     result = burnish.optimize(model, verify=False).model

@@ -1,0 +1,79 @@
+import onnx
+import onnxruntime
+import pytest
+
+import burnish
+from burnish import node_pass
+from burnish.pipeline.driver.targets import oldest_onnxruntime
+from tests.pipeline.samples import MODELS, normal, operators, parse, run, two_layers
+
+BERT = MODELS / "exported" / "bert_ts.onnx"
+
+
+def opsets(model):
+    return {entry.domain: entry.version for entry in model.opset_import}
+
+
+def test_the_standard_target_keeps_the_opset_and_adds_no_domain():
+    result = burnish.optimize(BERT, verify=False)
+    assert opsets(result.model) == opsets(onnx.load(BERT))
+    assert operators(result.model)["Softmax"] == 3
+
+
+def test_the_onnxruntime_target_raises_a_transformer_to_the_opset_of_attention():
+    result = burnish.optimize(BERT, target="onnxruntime")
+    assert (opsets(result.model), operators(result.model)["Attention"]) == ({"": 23}, 3)
+    assert (result.report.verification.status, result.report.warnings) == ("verified", ())
+    assert (result.report.runtime.target, result.report.runtime.oldest_onnxruntime) == ("onnxruntime", "1.23")
+
+
+def test_a_chosen_opset_stays_and_gets_onnxruntimes_own_operator():
+    result = burnish.optimize(BERT, target="onnxruntime", opset=17)
+    assert opsets(result.model) == {"": 17, "com.microsoft": 1}
+    assert result.report.result.operators["com.microsoft::MultiHeadAttention"] == 3
+    assert (result.report.verification.status, result.report.warnings) == ("verified", ())
+
+
+def test_a_model_without_attention_keeps_its_opset():
+    assert opsets(burnish.optimize(two_layers(), target="onnxruntime", verify=False).model)[""] == 17
+
+
+@pytest.mark.parametrize("is_used", [True, False])
+def test_a_domain_is_imported_only_if_its_operator_is_written(is_used):
+    @node_pass("Relu")
+    def quick(node, build):
+        gelu = build.op("com.microsoft::QuickGelu", node.inputs[0], alpha=1e4)
+        return gelu if is_used else None
+
+    model = parse("g (float[8] x) => (float[8] y) { y = Relu(x) }")
+    del model.opset_import[1:]
+    result = burnish.optimize(model, passes=[quick], verify=False).model
+    assert ("com.microsoft" in opsets(result)) == is_used
+    assert run(result, x=normal(8))[0] == pytest.approx(normal(8).clip(0))
+
+
+@pytest.mark.parametrize(
+    ("ir_version", "opset", "used", "release"),
+    [
+        (7, 13, ["Relu", "ai.onnx.ml::Scaler"], "1.15"),
+        (10, 13, ["Relu"], "1.18"),
+        (9, 20, ["Relu"], "1.17"),
+        (8, 17, ["com.microsoft::MatMulNBits"], "1.17"),
+        (10, 23, ["Attention"], "1.23"),
+        (10, 17, ["vendor::Thing"], None),
+        (10, 99, ["Relu"], None),
+    ],
+)
+def test_the_oldest_onnxruntime(ir_version, opset, used, release):
+    header = onnx.ModelProto(ir_version=ir_version, opset_import=[onnx.helper.make_opsetid("", opset)])
+    assert oldest_onnxruntime(header, used) == release
+
+
+def test_what_the_installed_onnxruntime_verifies_needs_no_later_release():
+    report = burnish.optimize(BERT, opset=25).report
+    needed, installed = (
+        [*map(int, text.split(".")[:2])]
+        for text in (report.runtime.oldest_onnxruntime, onnxruntime.__version__)
+    )
+    assert report.verification.status == "verified"
+    assert [1, 23] < needed <= installed
