@@ -20,6 +20,7 @@ from benchmarks.findings import GIB, Findings, Target
 PARTS = (
     "models",
     "latency",
+    "fusion",
     "large",
     "growth",
     "weights",
