@@ -9,6 +9,7 @@ from typing import Any
 import numba
 from llvmlite import ir
 from numba.core import caching, cgutils
+from numba.core.runtime import rtsys
 from numba.extending import intrinsic, overload, register_jitable
 
 from burnish.kernels import jit
@@ -42,6 +43,13 @@ class _Cache(caching.FunctionCache):
         _locator_classes = [_GivenFolder, *caching.CacheImpl._locator_classes]  # noqa: RUF012
 
     _impl_class = _Storage
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        """Cached code needs Numba's runtime, but not its library of functions, which is slow to import."""
+        rtsys.initialize(target_context)  # type: ignore[no-untyped-call]
+        with suppress(OSError):
+            return self._load_overload(sig, target_context)  # type: ignore[no-untyped-call]
+        return None
 
     def save_overload(self, sig: Any, data: Any) -> None:
         with suppress(OSError):

@@ -1,0 +1,169 @@
+"""Large graphs and small batches, each beside the last release or onnxruntime in the same run."""
+
+import filecmp
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from benchmarks import awkward, biggraph, dags, forest, hugegraph
+from benchmarks import findings as show
+from benchmarks.findings import Findings
+from benchmarks.parts.batch import write_variants
+from benchmarks.processes import Timing, time_command
+from benchmarks.settings import PATIENCE, ROOT, Settings
+
+PACKAGES = ("numba", "onnxruntime")
+REPEATS = 4
+
+_LOAD = (
+    "import onnxruntime, sys; onnxruntime.InferenceSession(sys.argv[1], providers=['CPUExecutionProvider'])"
+)
+_TOPOSORT = """
+import sys, time, numpy
+from burnish.kernels import toposort
+src, dst = numpy.load(sys.argv[1])
+for _ in range(3):
+    started = time.perf_counter()
+    toposort(src, dst, int(sys.argv[2]), "cpu")
+    print(time.perf_counter() - started)
+"""
+
+Command = list[str | Path]
+
+
+@dataclass
+class Row:
+    work: str
+    peer: str
+    ours: Timing
+    theirs: Timing
+
+
+@dataclass
+class Figures:
+    rows: list[Row]
+
+
+def python(checkout: Path, *arguments: str | Path, threads: int = 2) -> Command:
+    """Both checkouts keep their bytecode, as an installed package does."""
+    variables = f"PYTHONPATH={checkout / 'src'}", f"BURNISH_THREADS={threads}"
+    return ["env", "-u", "PYTHONDONTWRITEBYTECODE", *variables, sys.executable, "-P", *arguments]
+
+
+def best_in_turns(
+    commands: Sequence[Command], before_each: Callable[[], object], repeats: int
+) -> list[Timing]:
+    runs: list[list[Timing]] = [[] for _ in commands]
+    for _ in range(repeats):
+        for command, timings in zip(commands, runs, strict=True):
+            before_each()
+            timings.append(time_command(command))
+    return [min(timings, key=lambda timing: timing.seconds or 0) for timings in runs]
+
+
+def sort_job(settings: Settings) -> list[Row]:
+    """A smaller model goes first, so that both have compiled their loops."""
+    source, checkouts = settings.scratch / "huge.onnx", (ROOT, settings.release)
+    for nodes in (250_000, 10_000_000)[: settings.size(2, quick=1)]:
+        hugegraph.write(source, nodes)
+        results = [settings.scratch / f"sorted-{nodes}" / f"{side}.onnx" for side in ("ours", "theirs")]
+        ours, theirs = (
+            time_command(python(checkout, "-m", "burnish", "sort", source, result, "--device", "cpu"))
+            for checkout, result in zip(checkouts, results, strict=True)
+        )
+        if ours.seconds and theirs.seconds and not filecmp.cmp(results[0], results[1], shallow=False):
+            ours.seconds, ours.failure = None, "the bytes differ from the release's"
+        shutil.rmtree(results[0].parent, ignore_errors=True)
+    source.unlink()
+    return [Row(f"`burnish sort`, {nodes:,} shuffled nodes", "0.1.0", ours, theirs)]
+
+
+def kernels(settings: Settings) -> list[Row]:
+    nodes, edges, rows = settings.size(10_000_000, quick=100_000), settings.scratch / "edges.npy", []
+
+    def best(checkout: Path, threads: int) -> Timing:
+        command = python(checkout, "-c", _TOPOSORT, edges, str(nodes), threads=threads)
+        printed = subprocess.check_output(command, text=True, timeout=PATIENCE)
+        return Timing(min(map(float, printed.split())))
+
+    for family in dags.FAMILIES:
+        np.save(edges, dags.make(family, nodes))
+        theirs = best(settings.release, 1)
+        for threads in (1, 2) if family in ("wide", "random") else (1,):
+            work = f"`toposort`, {nodes:,} nodes, {family}, {('one thread', 'two threads')[threads - 1]}"
+            rows.append(Row(work, "0.1.0", best(ROOT, threads), theirs))
+    return rows
+
+
+def conversions(settings: Settings) -> list[Row]:
+    folder, nodes = settings.scratch, settings.size(100_000, quick=2000)
+    big, nested, trees, small, out = (
+        folder / name for name in ("big.onnx", "ifs.onnx", "trees.onnx", "small", "out")
+    )
+    onnx.save(biggraph.build(nodes, width=4, shuffle=False, seed=0)[0], big)
+    onnx.save(awkward.make("n nodes in small subgraphs", nodes), nested)
+    onnx.save(forest.make(settings.size(20_000_000, quick=500_000)), trees)
+    models = len(write_variants(small, settings.size(120, quick=4)))
+
+    def optimize(checkout: Path, source: Path) -> Command:
+        return python(checkout, "-m", "burnish", "optimize", source, out / "result.onnx", "--no-verify")
+
+    def run(checkout: Path) -> Command:
+        return python(
+            checkout, "-m", "burnish", "run", small, "--out", out, "--concurrency=2", "--no-verify", threads=1
+        )
+
+    commands = [
+        *(optimize(ROOT, source) for source in (big, nested, trees)),
+        optimize(settings.release, big),
+        python(ROOT, "-c", _LOAD, trees),
+        run(ROOT),
+        run(settings.release),
+    ]
+    on_big, on_nested, on_trees, release_on_big, loading, batch, release_batch = best_in_turns(
+        commands, lambda: shutil.rmtree(out, ignore_errors=True), settings.size(REPEATS, quick=1)
+    )
+    return [
+        Row(
+            f"`burnish optimize`, {nodes:,} nodes in small subgraphs",
+            "as many in one graph",
+            on_nested,
+            on_big,
+        ),
+        Row(
+            f"`burnish optimize`, a tree ensemble of {trees.stat().st_size / 1e6:.0f} MB",
+            "loading it in onnxruntime",
+            on_trees,
+            loading,
+        ),
+        Row(f"`burnish optimize`, {nodes:,} nodes of `biggraph.py`", "0.1.0", on_big, release_on_big),
+        Row(f"`burnish run`, {models} small models", "0.1.0", batch, release_batch),
+    ]
+
+
+def measure(settings: Settings) -> Figures:
+    return Figures([*sort_job(settings), *kernels(settings), *conversions(settings)])
+
+
+def present(figures: Figures) -> Findings:
+    rows = [
+        {
+            "Work": row.work,
+            "Compared with": row.peer,
+            "Time": show.taken(row.ours),
+            "Its time": show.taken(row.theirs),
+            "Ratio of times": show.times(show.ratio(row.ours.seconds, row.theirs.seconds)),
+            "Ratio of peak memory": show.times(
+                show.ratio(row.ours.resident_bytes, row.theirs.resident_bytes)
+            ),
+        }
+        for row in figures.rows
+    ]
+    timings = ((row.work, timing) for row in figures.rows for timing in (row.ours, row.theirs))
+    return Findings([show.table(rows, text_columns=2), *show.failures(timings)])
