@@ -66,18 +66,23 @@ def test_a_sort_is_not_called_unverified(machine, mode):
 
 
 def test_a_killed_run_takes_its_processes_along_and_the_next_removes_its_files(machine, redis_program):
-    write_models(machine.models, "hold.onnx")
+    write_models(machine.models, "midway.onnx")
     machine.environment["PATH"] = str(Path(redis_program).parent)
     run = machine.start("run", "in", "--out", "out")
-    machine.held("hold.onnx")
+    machine.held("midway.onnx")
     children = psutil.Process(run.pid).children(recursive=True)
     run.kill()
     until(lambda: all(is_gone(child.pid) for child in children))
-    assert list(machine.scratch.iterdir())
+    assert list(machine.scratch.iterdir()) and list(machine.out.glob("_batches/*/tmp/*/*"))
 
-    machine.release("hold.onnx")
+    machine.release("midway.onnx")
     machine.command("run", "in", "--out", "out")
-    assert not list(machine.scratch.iterdir())
+    assert not list(machine.scratch.iterdir()) and not list(machine.out.glob("_batches/*/tmp"))
+    assert sorted(path.name for path in machine.out.iterdir()) == [
+        "_batches",
+        "midway.onnx",
+        "midway.onnx.json",
+    ]
 
 
 def test_run_ends_when_its_redis_is_killed(machine, redis_program):

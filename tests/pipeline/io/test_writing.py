@@ -12,7 +12,8 @@ import onnx
 import pytest
 
 import burnish
-from burnish.pipeline.driver.local_files import convert_file
+from burnish.pipeline.driver.local_files import convert_file, sort_into
+from burnish.pipeline.driver.local_results import Output
 from burnish.pipeline.options import Options
 from tests.pipeline.samples import MODELS, files_in, operators, two_layers
 from tests.pipeline.sorts import sort_file
@@ -88,6 +89,57 @@ def test_a_result_can_be_read_by_whoever_can_read_a_new_file(source):
     target = source.with_name("é and spaces.ONNX")
     convert_file(source, target, Options(verify=False, external_data=True))
     assert len({path.stat().st_mode for path in source.parent.iterdir()}) == 1
+
+
+def test_converting_in_place_keeps_a_private_model_private(source):
+    source.chmod(0o600)
+    convert_file(source, source, Options(verify=False, external_data=True, variants=("fp16",)))
+    assert [path.stat().st_mode & 0o777 for path in source.parent.iterdir()] == [0o600] * 6
+
+
+def test_a_variant_was_not_named_so_it_replaces_only_our_own_result(source):
+    target, theirs, options = (
+        source.with_name("out.onnx"),
+        source.with_name("out_fp16.onnx"),
+        Options(variants=("fp16",)),
+    )
+    theirs.write_text("mine")
+    with pytest.raises(burnish.ConversionError, match=r"out_fp16\.onnx is not replaced"):
+        convert_file(source, target, options)
+    assert theirs.read_text() == "mine" and not target.exists()
+    convert_file(source, target, options, overwrite=True)
+    assert convert_file(source, target, Options(variants=("fp16",), order="bfs")).options.order == "bfs"
+
+
+def test_a_source_is_not_replaced_through_its_folder(source):
+    with pytest.raises(burnish.ConversionError, match="it is the source"):
+        sort_into(source, Output(source, source, named=False), Options())
+    assert files_in(source.parent) == ["m.onnx"]
+
+
+def test_a_file_with_the_name_of_the_report_is_kept(source):
+    source.with_name("m.onnx.json").write_text("mine")
+    convert_file(source, source, Options(verify=False))
+    assert source.with_name("m.onnx.json").read_text() == "mine"
+    source.with_name("m.onnx.report.json").write_text("mine too")
+    with pytest.raises(burnish.ConversionError, match=r"m\.onnx\.report\.json is not replaced"):
+        convert_file(source, source, Options(verify=False))
+
+
+def test_only_the_folders_of_dead_commands_are_removed(source):
+    script = """if True:
+        import os, pathlib, sys
+        from burnish.pipeline.driver.scratch import owned_folder
+        with owned_folder(pathlib.Path(sys.argv[1]), ".burnish-"):
+            os._exit(0)"""
+    with Output(source).staging() as alive:
+        subprocess.run([sys.executable, "-c", script, source.parent], check=True)
+        for name in (".burnish-0ld0ld00/result", ".burnish-settings/mine"):
+            (source.parent / name).mkdir(parents=True)
+            os.utime((source.parent / name).parent, (0, 0))
+        assert len(list(source.parent.glob(".*"))) == 4
+        convert_file(source, source, Options(verify=False))
+        assert {path.name for path in source.parent.glob(".*")} == {alive.name, ".burnish-settings"}
 
 
 def test_the_same_input_gives_the_same_bytes_in_any_process():

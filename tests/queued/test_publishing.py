@@ -1,0 +1,116 @@
+"""From the Hub, or a folder like one of its repositories, to a folder that its clients load."""
+
+import json
+from contextlib import closing
+
+import onnx
+import pytest
+
+from burnish.pipeline.errors import BurnishError, ConversionError
+from burnish.workers.storage.locating import locate
+from tests.queued.hub_server import REPOSITORY, TOKEN, Hub
+from tests.queued.in_process import contents, run_here
+from tests.queued.models import assert_dense_result, dense_model, read_report, write_files
+
+CONFIG = {"model_type": "bert", "transformers.js_config": {"dtype": "q8", "use_external_data_format": True}}
+
+
+def repository(folder, seed=0):
+    """As Optimum exports one, with the weights in a side file."""
+    (folder / "onnx").mkdir(parents=True)
+    model = onnx.load_from_string(dense_model(seed))
+    onnx.save(model, folder / "onnx/model.onnx", save_as_external_data=True, location="model.onnx_data")
+    others = {"tokenizer.json": b"{}", "secrets.json": b"{}", "onnx/model_quantized.onnx": b"theirs"}
+    return write_files(folder, others | {"config.json": json.dumps(CONFIG).encode()})
+
+
+def assert_published(out, seed=0):
+    models = ["model.onnx", "model_int8.onnx", "model_quantized.onnx"]
+    expected = {f"onnx/{name}{suffix}" for name in models for suffix in ("", ".json", "_data")}
+    assert contents(out).keys() == expected | {"config.json", "tokenizer.json", ".burnish.json"}
+    settings = {"dtype": "q8", "use_external_data_format": dict.fromkeys(models, 1)}
+    assert json.loads((out / "config.json").read_text()) == CONFIG | {"transformers.js_config": settings}
+    for name in models:
+        assert_dense_result(out / "onnx" / name, seed, error=0.05)
+        report = read_report(out / "onnx" / name)
+        assert report["result"]["side_files"] == [f"{name}_data"] and report["options"]["strip_metadata"]
+
+
+@pytest.mark.parametrize("part", ["", "onnx", "onnx/model.onnx"])
+def test_publishing_keeps_the_repositorys_paths(tmp_path, part):
+    source, out = repository(tmp_path / "repository") / part, tmp_path / "out"
+    run_here(source, out, publish=True, variants=["int8"])
+    assert_published(out)
+    assert run_here(source, out, publish=True, variants=["int8"])["totals"]["skipped"] == 1
+
+
+def test_a_published_folder_follows_its_source_but_keeps_the_users_edits(tmp_path):
+    zoo, out = tmp_path / "zoo", tmp_path / "out"
+    write_files(repository(zoo / "a"), {"onnx/model_quantized.onnx": dense_model()})
+    write_files(zoo, {"voice.onnx": dense_model(), "voice.onnx.json": b'{"audio": {}}'})
+    run_here(zoo, out, publish=True)
+    assert (out / "voice.onnx.json").read_bytes() == b'{"audio": {}}'
+
+    write_files(zoo / "a", {"onnx/model.onnx": dense_model(seed=1), "tokenizer.json": b"[]"})
+    run_here(zoo, out, publish=True)
+    assert not (out / "a/onnx/model.onnx_data").exists() and (out / "a/tokenizer.json").read_text() == "[]"
+    assert json.loads((out / "a/config.json").read_text())["transformers.js_config"] == {"dtype": "q8"}
+
+    (out / "a/config.json").write_text("mine")
+    with pytest.raises(ConversionError, match=r"a/config\.json is not replaced"):
+        run_here(zoo, out, publish=True)
+    (zoo / "a").rename(tmp_path / "retired")
+    run_here(zoo, out, publish=True, prune=True)
+    assert contents(out / "a") == {"config.json": b"mine"}
+
+
+def test_a_local_repository_is_published_to_a_store(cloud, s3, tmp_path):
+    out = s3.new_prefix()
+    batch = cloud.submit(repository(tmp_path / "repository"), out=out.url, publish=True, variants="int8")
+    assert batch.wait(90).succeeded
+    assert_published(out.download(tmp_path / "out"))
+    assert not [name for name in out.names() if "/sources/" in name]
+
+
+def test_the_hub_is_a_source_at_the_commit_of_the_submission(fleet):
+    def submit(address, *flags, **given):
+        return fleet.command("submit", f"hf://{address}", "--out", "out", *flags, **given)
+
+    with closing(Hub()) as hub:
+        fleet.environment |= {
+            "HF_ENDPOINT": hub.url,
+            "HF_HOME": str(fleet.folder / "cache"),
+            "HF_TOKEN": TOKEN,
+        }
+        files = contents(repository(fleet.folder / "first"))
+        first, flags = hub.commit(files), ("--publish", "--variant", "int8")
+        batch_id = submit(f"{REPOSITORY}/onnx/*.onnx", *flags).stdout.strip()
+        hub.commit(contents(repository(fleet.folder / "second", seed=1)))
+        worker = fleet.worker(roots=[fleet.out], ready=False)
+        fleet.command("wait", batch_id)
+        assert_published(fleet.out)
+        assert sorted(hub.downloads) == [
+            "config.json",
+            "onnx/model.onnx",
+            "onnx/model.onnx_data",
+            "tokenizer.json",
+        ]
+
+        hub.commit(files | {"README.md": b"Only this has changed."})
+        assert json.loads(submit(REPOSITORY, *flags, "--wait", "--json").stdout)["skipped"] == 1
+        assert len(hub.downloads) == 4
+
+        assert "needs HF_TOKEN" in submit(REPOSITORY, status=1, variables={"HF_TOKEN": ""}).stderr
+        assert "has no such revision" in submit(f"{REPOSITORY}@absent", status=1).stderr
+        planned = submit(f"{REPOSITORY}@{first}/onnx/model.onnx", "--root", "hf://acme", "--dry-run").stdout
+        assert "tiny/onnx/model.onnx" in planned
+
+    stored = [*fleet.redis.journal().values(), worker.log.read_bytes(), *contents(fleet.out).values()]
+    assert first.encode() in b"".join(stored) and TOKEN.encode() not in b"".join(stored)
+
+
+@pytest.mark.parametrize("address", ["hf://me:secret@acme/tiny", "hf://acme/tiny?token=secret", "hf://tiny"])
+def test_a_wrong_address_is_refused_without_its_token(address):
+    with pytest.raises(BurnishError) as refusal:
+        locate(address)
+    assert "secret" not in str(refusal.value)
