@@ -81,6 +81,8 @@ class Slot:
         self.report: Report | None = None
         self._folder = folder
         self._stamps: dict[str, str | None] = {}
+        self._equal: dict[str, str] = {}
+        """The stamps of the side files that are there already, which other models may share."""
         self._intent_file = model.parent / f".{model.name}.storing"
         self._intent = read_marks(self._intent_file)
         self._usual_name_is_taken = False
@@ -174,7 +176,10 @@ class Slot:
             self.report_file.remove()
         if any(self.stamp(name) for name in intent if name != self.model.name):
             self.model.remove()  # It would load its successor's weights.
-        stamps = {name: (self.model.parent / name).receive(path) for name, path in files.items()}
+        stamps = {
+            name: self._equal.get(name) or (self.model.parent / name).receive(path)
+            for name, path in files.items()
+        }
         for name in obsolete:
             (self.model.parent / name).remove()
         report = _stamped(_publishable(report), stamps)
@@ -193,10 +198,15 @@ class Slot:
 
     def _obstacle(self, successors: Mapping[str, Path | None], named: bool) -> str | None:
         for name, successor in successors.items():
-            if (named and name == self.model.name) or self.stamp(name) is None or self.is_ours(name):
+            if (named and name == self.model.name) or (stamp := self.stamp(name)) is None:
                 continue
-            if not (successor and _is_equal(self.model.parent / name, successor, self._folder)):
+            if not (
+                self.is_ours(name)
+                or (successor and _is_equal(self.model.parent / name, successor, self._folder))
+            ):
                 return name
+            if file_names.is_named_by_contents(name):
+                self._equal[name] = stamp
         return None
 
     def _complete(

@@ -86,7 +86,7 @@ def test_the_hub_is_a_source_at_the_commit_of_the_submission(fleet):
         first, flags = hub.commit(files), ("--publish", "--variant", "int8")
         batch_id = submit(f"{REPOSITORY}/onnx/*.onnx", *flags).stdout.strip()
         hub.commit(contents(repository(fleet.folder / "second", seed=1)))
-        worker = fleet.worker(roots=[fleet.out], ready=False)
+        worker = fleet.worker(ready=False)
         fleet.command("wait", batch_id)
         assert_published(fleet.out)
         assert sorted(hub.downloads) == [
