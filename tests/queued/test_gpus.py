@@ -55,6 +55,26 @@ def test_large_sorts_go_to_the_gpu_worker_while_there_is_one(fleet):
     assert cpu_worker.finished() == ["small.npz", "later.npz"]
 
 
+def test_quantizing_jobs_wait_for_a_gpu_only_in_a_fleet_that_has_one(fleet):
+    def backlog():
+        return [fleet.redis.client.llen(f"burnish:{queue}") for queue in ("cpu", "gpu")]
+
+    write_models(fleet.models, *(f"{number}.onnx" for number in range(6)))
+    without_gpu = fleet.submit(variants=["int8"])
+    assert backlog() == [6, 0]
+    without_gpu.cancel()
+
+    fleet.submit(write_models(fleet.folder / "ordinary", "hold.onnx"))
+    fleet.worker(variables=with_gpu(fleet), ready=False)
+    fleet.held("hold.onnx")
+    batch = fleet.submit(variants=["int8"])
+    assert backlog() == [0, 6]
+
+    # The GPU's engine stays busy, so a CPU worker helps out.
+    fleet.worker("--device", "cpu", ready=False)
+    until(lambda: batch.status().queued <= 4)
+
+
 def test_one_engine_has_the_gpu_and_the_other_leaves_its_queue_alone(fleet):
     worker = fleet.worker(engines=2, variables=with_gpu(fleet))
     visible = {engine.pid: engine.environ()["CUDA_VISIBLE_DEVICES"] for engine in worker.engines()}

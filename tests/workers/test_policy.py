@@ -43,3 +43,9 @@ def test_an_interruption_costs_nothing():
 )
 def test_routing(kind, size, urgent, queue):
     assert queues.route(kind, size, urgent, gpu_min_bytes=100) == queue
+
+
+@pytest.mark.parametrize(("waiting", "gpu_workers", "last"), [(8, 2, "burnish:cpu"), (9, 2, "burnish:gpu")])
+def test_idle_cpu_engines_help_gpu_workers_that_are_behind(waiting, gpu_workers, last):
+    backlog = dict.fromkeys(queues.WITH_GPU, 0) | {queues.GPU: waiting}
+    assert queues.for_cpu_engines(backlog, gpu_workers)[-1] == last

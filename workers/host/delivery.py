@@ -32,15 +32,15 @@ class Delivery:
         name: str,
         concurrency: int,
         handle: Callable[[str], None],
-        takes_gpu_work: Callable[[int], bool],
+        queues_to_take: Callable[[int], Sequence[str]],
     ) -> None:
-        """`handle` gets the name of the queue that a ticket came from. `takes_gpu_work` is asked
-        before each message, and told how many from those queues are in hand already."""
+        """`handle` gets the name of the queue that a ticket came from. `queues_to_take` is asked
+        before each message, and told how many from the GPU queues are in hand already."""
 
         class Choice(priority_cycle):
             def consume(self, count: int) -> Sequence[str]:
                 in_hand = sum(queues.is_for_gpu(_queue_of(each)) for each in tuple(state.reserved_requests))
-                return queues.WITH_GPU if takes_gpu_work(in_hand) else queues.WITHOUT_GPU
+                return queues_to_take(in_hand)
 
         app = Celery("burnish", fixups=[])
         app.conf.update(_configuration(address, Choice))

@@ -72,7 +72,7 @@ class Worker:
         self._leases = Leases(connection, self.name, settings.lease_seconds)
         self._batches = Batches(connection, settings)
         self._delivery = Delivery(
-            connection.address, self.name, len(pool.engines), self._handle, self._takes_gpu_work
+            connection.address, self.name, len(pool.engines), self._handle, self._queues_to_take
         )
         self.heartbeat = Heartbeat(settings, self._leases, self._send_beat)
 
@@ -236,12 +236,12 @@ class Worker:
                 if self._aborting.is_set():
                     raise
 
-    def _takes_gpu_work(self, in_hand: int) -> bool:
-        if self._pool.has_gpu:
-            on_their_way = in_hand - sum(attempt.on_gpu for attempt in tuple(self._attempts.values()))
-            return self._pool.idle_gpus > on_their_way
+    def _queues_to_take(self, for_gpu_in_hand: int) -> Sequence[str]:
+        on_their_way = for_gpu_in_hand - sum(attempt.on_gpu for attempt in tuple(self._attempts.values()))
+        if self._pool.idle_gpus > on_their_way:
+            return queues.WITH_GPU
         beat = self.heartbeat.latest
-        return beat is not None and beat.gpu_workers == 0
+        return queues.for_cpu_engines(beat.backlog, beat.gpu_workers) if beat else queues.WITHOUT_GPU
 
     def _send_beat(self) -> Beat:
         attempts, fitness, takes_jobs = dict(self._attempts), self.fitness, not self._draining.is_set()

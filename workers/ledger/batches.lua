@@ -24,9 +24,12 @@ function operations.add(call)
   local total = tonumber(field(call.batch, 'total'))
   -- A crash has cost Redis its last writes, so the producer must go back.
   if tonumber(call.jobs[1][1]) > total then return total end
+  -- A conversion waits for a GPU only in a fleet that has one, so that autoscalers see it in the CPU queue.
+  local on_cpu = live_gpu_workers() == 0 and cjson.decode(field(call.batch, 'record')).kind == 'convert'
   local added = 0
   for _, job in ipairs(call.jobs) do
     local index, queue, record = unpack(job)
+    if on_cpu then queue = string.gsub(queue, '^burnish:gpu', CPU) end
     if redis.call('HSETNX', key(call.batch, 'jobs'), index, record) == 1 then
       local id = call.batch .. '/' .. index
       save_job(id, new_job(call.batch, queue))

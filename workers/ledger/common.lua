@@ -14,6 +14,7 @@ local LEASES = 'burnish:leases'         -- zset: running job -> the end of its l
 local DUE = 'burnish:due'               -- zset: paused job -> when to publish it
 local CLAIMS = 'burnish:claims'         -- hash: token -> running job
 local ALIVE = 'burnish:workers:alive'   -- zset: worker -> the end of its lease
+local ALIVE_WITH_GPU = 'burnish:workers:gpu'
 local BARS = 'burnish:workers:bars'     -- hash: worker that takes jobs -> the batches that it cannot work on
 local SUMMARY = 'summary'               -- the index of a batch's last job
 local CHUNK = 1000                      -- bounds the time for which one call keeps Redis busy
@@ -43,6 +44,10 @@ end
 
 local function expired(zset)
   return redis.call('ZRANGEBYSCORE', zset, '-inf', now, 'LIMIT', 0, CHUNK)
+end
+
+local function live_gpu_workers()
+  return redis.call('ZCOUNT', ALIVE_WITH_GPU, now, '+inf')
 end
 
 local function each_key(batch, command, ...)

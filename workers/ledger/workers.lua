@@ -1,7 +1,6 @@
 -- What every worker does on a timer: say that it is alive, and recover what others have dropped.
 
 local WORKERS = 'burnish:workers'  -- hash: name -> description
-local ALIVE_WITH_GPU = 'burnish:workers:gpu'
 
 local function forget(worker)
   redis.call('HDEL', WORKERS, worker)
@@ -33,8 +32,7 @@ function operations.beat(call)
   end
   for _, queue in ipairs(QUEUES) do backlog[queue] = redis.call('LLEN', queue) end
   for batch in pairs(call.bars) do cover[batch] = cover_of(batch, call.worker) end
-  local gpu_workers = redis.call('ZCOUNT', ALIVE_WITH_GPU, now, '+inf')
-  return {lost = lost, backlog = backlog, gpu_workers = gpu_workers, cover = cover}
+  return {lost = lost, backlog = backlog, gpu_workers = live_gpu_workers(), cover = cover}
 end
 
 local function recover_from_lost_hosts(call)
