@@ -4,6 +4,8 @@ import os
 import signal
 from types import SimpleNamespace
 
+__version__ = "14.2.0"
+
 
 def _device_count():
     return len([entry for entry in os.environ["CUDA_VISIBLE_DEVICES"].split(",") if entry])
