@@ -28,9 +28,20 @@ _SIZES = {
     "width": (32, 45, 64, 128),
 }
 _LOOKALIKES = {
-    **{"Relu": "LeakyRelu", "Erf": "Tanh", "Sigmoid": "HardSigmoid", "Tanh": "Softsign", "Sin": "Cos"},
-    **{"Add": "Sub", "Mul": "Add", "Less": "LessOrEqual", "Greater": "GreaterOrEqual", "And": "Or"},
-    **{"LessOrEqual": "Less", "GreaterOrEqual": "Greater", "ReduceMean": "ReduceMax", "Softmax": "Sigmoid"},
+    "Relu": "LeakyRelu",
+    "Erf": "Tanh",
+    "Sigmoid": "HardSigmoid",
+    "Tanh": "Softsign",
+    "Sin": "Cos",
+    "Add": "Sub",
+    "Mul": "Add",
+    "Less": "LessOrEqual",
+    "Greater": "GreaterOrEqual",
+    "And": "Or",
+    "LessOrEqual": "Less",
+    "GreaterOrEqual": "Greater",
+    "ReduceMean": "ReduceMax",
+    "Softmax": "Sigmoid",
 }
 
 
@@ -58,17 +69,15 @@ class _Patient:
         inline = (node.attribute[0].t for node in graph.node if node.op_type == "Constant")
         return [tensor for tensor in (*graph.initializer, *inline) if tensor.data_type and fits(tensor)]
 
-    def intercept(self, word: str, *steps: tuple[str, int | str | None]) -> None:
-        """Pass an input through some nodes, each with a constant or the input itself as its second operand."""
+    def intercept(self, word: str, *steps: tuple[str, int]) -> None:
+        """Pass an input through some nodes, each with a constant as its second operand."""
         graph = self.model.graph
         name = self.pick([port.name for port in graph.input if word in port.name])
         for node in graph.node:
             node.input[:] = [f"planted {len(steps)}" if each == name else each for each in node.input]
         for index, (kind, operand) in enumerate(steps):
-            inputs = [f"planted {index}" if index else name]
-            if operand is not None:
-                inputs.append(f"operand {index}")
-                graph.initializer.append(numpy_helper.from_array(np.array(operand), inputs[1]))
+            inputs = [f"planted {index}" if index else name, f"operand {index}"]
+            graph.initializer.append(numpy_helper.from_array(np.array(operand), inputs[1]))
             graph.node.insert(index, helper.make_node(kind, inputs, [f"planted {index + 1}"]))
 
 

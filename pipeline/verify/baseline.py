@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from typing import Any
 
 from burnish.pipeline.errors import BadInputError
 from burnish.pipeline.options import Options
-from burnish.pipeline.verify.compare import Comparer, Difference
+from burnish.pipeline.verify.compare import Difference
 from burnish.pipeline.verify.failures import OutOfMemoryError, RuntimeFailureError
 from burnish.pipeline.verify.inputs.values import Recipe, Style
 from burnish.pipeline.verify.noise import Probe
@@ -80,7 +81,7 @@ class Baseline:
         series: list[Trial],
         wanted: list[Trial],
         probe: Probe,
-        comparer: Callable[[Trial, str], Comparer],
+        measure: Callable[[Trial, str, Any, Any], Difference],
     ) -> dict[Trial, dict[str, Difference]]:
         """How far a probe moves each output, on the wanted trials of a series."""
         missing = [trial for trial in wanted if (trial, probe) not in self._movements]
@@ -96,7 +97,7 @@ class Baseline:
                     except RuntimeFailureError:
                         continue
                     self._movements[trial, probe] = {
-                        name: comparer(trial, name).difference(trial.output(name), outputs.pop(name))
+                        name: measure(trial, name, trial.output(name), outputs.pop(name))
                         for name in trial.contents
                     }
         return {trial: self._movements[trial, probe] for trial in wanted}

@@ -49,13 +49,17 @@ class Difference:
 @dataclass(frozen=True)
 class Comparer:
     tolerance_for: Callable[[np.dtype[Any]], Tolerance]
-    least_atol: float = 0
+    least_scale: float = 0
+    """What to take for the largest magnitude, if the value has none as large."""
     may_fill_nan: bool = False
     """Whether any value may stand where the original has NaN."""
     may_be_half: bool = False
     """Whether float16 may stand where the original has a wider float."""
 
     def difference(self, wanted: Any, got: Any) -> Difference:
+        if _are_identical_floats(wanted, got):
+            tolerance = self.tolerance_for(wanted.dtype)
+            return Difference(size=wanted.size, rtol=tolerance.rtol, atol=tolerance.least)
         types = _type_name(wanted), _type_name(got)
         if types[0] != types[1] and not (self.may_be_half and types[1] == "float16" and "float" in types[0]):
             return Difference(Kind.TYPE, f"is {types[1]}, not {types[0]}")
@@ -79,7 +83,8 @@ class Comparer:
     @np.errstate(all="ignore")
     def _of_floats(self, wanted: NDArray[Any], got: NDArray[Any]) -> Difference:
         tolerance, scale = self.tolerance_for(wanted.dtype), Scale.of(wanted)
-        rtol, atol = tolerance.rtol, max(tolerance.absolute(scale), self.least_atol)
+        scale = Scale(scale.typical, max(scale.largest, self.least_scale))
+        rtol, atol = tolerance.rtol, tolerance.absolute(scale)
         largest = squares = 0.0
         start = wrong = spoilt = filled = 0
         worst = (0.0, 0)
@@ -88,12 +93,12 @@ class Comparer:
             if not np.isfinite(top := distances.max()):
                 same = (before == after) | (np.isnan(before) & np.isnan(after))
                 if self.may_fill_nan:
-                    filled += np.count_nonzero(np.isnan(before) & ~same)
+                    filled += int(np.count_nonzero(np.isnan(before) & ~same))
                     same |= np.isnan(before)
                 distances[same] = 0
                 bad = ~np.isfinite(distances)
                 if bad.any():
-                    spoilt += np.count_nonzero(bad)
+                    spoilt += int(np.count_nonzero(bad))
                     worst = max(worst, (math.inf, -start - int(bad.argmax())))
                 distances[bad] = 0
                 top = distances.max()
@@ -101,7 +106,7 @@ class Comparer:
                 largest = max(largest, float(top))
                 squares += float(np.square(distances / top).sum()) * float(top) * float(top)
             if top > atol and (beyond := distances > atol + rtol * np.abs(before)).any():
-                wrong += np.count_nonzero(beyond)
+                wrong += int(np.count_nonzero(beyond))
                 at = int(np.argmax(distances * beyond))
                 worst = max(worst, (float(distances[at]), -start - at))
             start += before.size
@@ -121,13 +126,22 @@ class Comparer:
         return replace(found, kind=Kind.NOT_FINITE if spoilt else Kind.VALUE, text=text)
 
 
+def _are_identical_floats(wanted: Any, got: Any) -> bool:
+    """Most rewrites change no bit, and this is far quicker to find out."""
+    if not (isinstance(wanted, np.ndarray) and isinstance(got, np.ndarray) and is_float(wanted)):
+        return False
+    if wanted.dtype != got.dtype or wanted.shape != got.shape:
+        return False
+    return all(a.tobytes() == b.tobytes() for a, b in zip(pieces(wanted), pieces(got), strict=True))
+
+
 def _of_exact(wanted: NDArray[Any], got: NDArray[Any]) -> Difference:
     count = start = first = 0
     for before, after in zip(pieces(wanted), pieces(got), strict=True):
         unequal = before != after
         if not count:
             first = start + int(unequal.argmax())
-        count += np.count_nonzero(unequal)
+        count += int(np.count_nonzero(unequal))
         start += before.size
     if not count:
         return Difference(size=wanted.size)

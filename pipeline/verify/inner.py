@@ -29,7 +29,7 @@ def first_difference(verifier: Verifier, result: Path, trial: Trial) -> Finding 
         except RuntimeFailureError:
             return None
         for name in part:
-            difference = verifier.comparer(trial, name).difference(wanted[name], got[name])
+            difference = verifier.difference(trial, name, wanted[name], got[name])
             if difference.kind:
                 return Finding(trial, name, difference, Standing.WRONG)
     return None

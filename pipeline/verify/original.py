@@ -30,7 +30,9 @@ class Original:
         # Before IR version 4, every initializer had to be listed as an input.
         listed = graph.input if model.ir_version >= 4 else ()
         self.overridable = [declared_port(value) for value in listed if value.name not in required]
-        self.outputs = [declared_port(value) for value in graph.output]
+        shapes = (value.type.tensor_type.shape.dim for value in graph.output)
+        self.output_elements = sum(math.prod(max(dim.dim_value, 1) for dim in dims) for dims in shapes)
+        """At least how many elements a run gives, by the sizes that the outputs declare."""
         self.random_keys = random_keys(model)
         weights = list(all_weights(model))
         self.table_sizes = frozenset(size for weight in weights for size in weight.dims)
@@ -61,11 +63,6 @@ class Original:
         return read_supplied(
             path, self.ports, () if options.freeze_initializers else self.overridable, options
         )
-
-    def output_elements(self) -> int:
-        """At least how many elements a run gives, by the sizes that the outputs declare."""
-        fixed = ([dim for dim in port.dims or () if isinstance(dim, int)] for port in self.outputs)
-        return sum(map(math.prod, fixed))
 
 
 def _element_type(attribute: onnx.AttributeProto) -> int:

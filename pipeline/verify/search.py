@@ -23,6 +23,7 @@ _MOST_BLANKS = 2
 _SEARCH_SECONDS = 120.0
 _RANKS = (2, 1, 4, 3, 0)
 _MOST_OUTPUT_BYTES = 2**30
+_ENOUGH_OUTPUT_BYTES = 2**29
 _HEAVY_ELEMENTS = 100_000
 """In one row of the batch. From here on, as for a photograph, a run takes longer than loading the model."""
 _MANY_INPUTS = 500
@@ -62,6 +63,8 @@ class Search:
             return []
         trials = [anchor.trial]
         for scenario in self._scenarios(anchor, plausible=plausible):
+            if sum(trial.bytes for trial in trials) > _ENOUGH_OUTPUT_BYTES:
+                return trials
             if trial := self._first(self._varied(anchor, scenario)):
                 trials.append(trial)
         if not plausible and len(self._ports) < _MANY_INPUTS:
@@ -111,7 +114,7 @@ class Search:
             yield scenarios.longest(self._original.table_sizes) if cheap else scenarios.LONG
         if cached and not heavy:
             yield scenarios.LONG_CACHE
-        if plausible:
+        if plausible or len(self._ports) >= _MANY_INPUTS:
             return
         if (cheap or not cached) and any(port.holds_floats for port in self._ports):
             yield scenarios.TINY
@@ -141,7 +144,7 @@ class Search:
 
     def _find_anchor(self) -> _Anchor | None:
         """The most varied values that give numbers, or else the first that ran at all."""
-        if (size := self._original.output_elements()) > _MOST_OUTPUT_BYTES:
+        if (size := self._original.output_elements) > _MOST_OUTPUT_BYTES:
             self.obstacle = _too_large(size)
             return None
         self._deadline = time.process_time() + _SEARCH_SECONDS
@@ -164,7 +167,7 @@ class Search:
         # Ranks take turns, so that each gets its likeliest plans.
         turns = itertools.zip_longest(*(zip(itertools.repeat(each), each.plans()) for each in self._sizes))
         failed_nodes: set[str] = set()
-        guesses = ((*guess, failed_nodes) for turn in turns for guess in turn if guess)
+        guesses = ((guess[0], guess[1], failed_nodes) for turn in turns for guess in turn if guess)
         asked: list[tuple[Sizes, Plan, set[str]]] = []
         seen: list[Layout] = []
         while len(seen) < _MOST_LAYOUTS and time.process_time() < self._deadline:

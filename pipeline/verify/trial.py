@@ -1,5 +1,6 @@
 """One input set, and what the original gave for it."""
 
+import itertools
 import tempfile
 import weakref
 from collections.abc import Callable, Iterator
@@ -39,12 +40,14 @@ class Trial:
         self.name = f"generated: {source.scenario.name}" if isinstance(source, Recipe) else source[0]
         self._make = source.generate if isinstance(source, Recipe) else source[1]
         self._feed = feed if total_bytes(feed) <= _MOST_KEPT_BYTES else None
-        self._shapes = [f"{name!r} {list(v.shape)}" for name, v in feed.items() if isinstance(v, np.ndarray)]
+        shapes = (f"{name!r} {list(v.shape)}" for name, v in feed.items() if isinstance(v, np.ndarray))
+        self._shapes = list(itertools.islice(shapes, _MOST_SHOWN + 1))
         self.contents = {name: _content(value) for name, value in outputs.items()}
         self.floats = {name for name, value in outputs.items() if any(map(is_float, arrays(value)))}
+        self.bytes = total_bytes(outputs)
         self._outputs = dict(outputs)
         self._spilled: dict[str, tuple[np.dtype[Any], int, tuple[int, ...]]] = {}
-        if total_bytes(outputs) > _MOST_KEPT_BYTES:
+        if self.bytes > _MOST_KEPT_BYTES:
             self._spill()
 
     def feed(self) -> Values:

@@ -41,9 +41,12 @@ class Finding:
 
     @property
     def gravity(self) -> tuple[Standing, Kind, float]:
-        difference = self.difference
-        share = difference.largest / difference.scale if difference.scale else difference.largest
-        return self.standing, difference.kind, share + difference.count
+        return self.standing, self.difference.kind, self.relative + self.difference.count
+
+    @property
+    def relative(self) -> float:
+        largest = self.difference.largest
+        return largest and largest / (self.difference.scale or largest)
 
     def record(self) -> ValueDifference:
         difference = self.difference
@@ -52,9 +55,7 @@ class Finding:
             name=self.name,
             agrees=self.standing <= Standing.WIDENED,
             max_difference=difference.largest if numeric else None,
-            relative_difference=difference.largest / difference.scale
-            if numeric and difference.scale
-            else None,
+            relative_difference=self.relative if numeric else None,
             inputs=str(self.trial),
             description=difference.text or None,
         )
@@ -85,8 +86,10 @@ class Verdict:
             mismatch.unequal = trial.recipe.layout.unequal if trial and trial.recipe else None
             raise mismatch
         evidence = self._evidence()
-        status = "unverified" if evidence["reason"] else "verified"
-        return Verification(status=status, differs=bool(self.having(Standing.DOUBTFUL)), **evidence)
+        differs = bool(self.having(Standing.DOUBTFUL))
+        return Verification(
+            status="unverified" if evidence["reason"] else "verified", differs=differs, **evidence
+        )
 
     def comparison(self, first_difference: Finding | None) -> Comparison:
         worst: dict[str, Finding] = {}

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path, PurePath
+from typing import Any
 
 from onnx import TensorProto
 
@@ -28,7 +29,8 @@ from burnish.pipeline.verify.verdict import Finding, Standing, Verdict
 
 LEAST_RESULT_SECONDS = 20.0
 _SLOWEST_RESULT = 50
-_ROUNDING_OF_TYPICAL_VALUES = 2e-6
+_ENOUGH_FOR_A_SCALE = 16
+_SHARE_FOR_TINY_VALUES = 0.04
 _NARROW_FLOATS = {TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16}
 
 
@@ -60,7 +62,8 @@ class Verifier:
         self._foreign = foreign
         self._baselines: dict[bool, Baseline | str] = {}
         self._supplied: list[Supplied] = []
-        self._typical: dict[str, float] = {}
+        self._usual_trials: list[Trial] = []
+        self._takes_masks = any(port.is_mask for port in self.original.ports)
         self.passed_over: list[str] = []
         """Why files that were only found beside the model are not used."""
         types = self.original.element_types
@@ -102,17 +105,26 @@ class Verifier:
             verdict.obstacle = "there is not enough memory to compare the outputs"
         return verdict
 
-    def comparer(self, trial: Trial, name: str) -> Comparer:
-        """For one value on one input set."""
+    def difference(self, trial: Trial, name: str, wanted: Any, got: Any) -> Difference:
+        """Of one value on one input set."""
         scenario = trial.recipe.scenario if trial.recipe else scenarios.TYPICAL
-        # Tiny inputs make tiny outputs, but the constants that were added and taken off again stay as large.
-        tiny = scenario.scale < 1 and self._options.atol is None
-        return Comparer(
+        comparer = Comparer(
             self._tolerance_for,
-            least_atol=self._typical.get(name, 0) * _ROUNDING_OF_TYPICAL_VALUES if tiny else 0,
-            may_fill_nan=scenario.may_give_nan and any(port.is_mask for port in self.original.ports),
+            may_fill_nan=scenario.may_give_nan and self._takes_masks,
             may_be_half=self._float16,
         )
+        difference = comparer.difference(wanted, got)
+        if difference.kind != Kind.VALUE or (scenario.scale >= 1 and difference.size >= _ENOUGH_FOR_A_SCALE):
+            return difference
+        # A few numbers may be small by chance. Tiny inputs make tiny outputs, but the constants that were
+        # added and taken off again stay as large. Either way, the other trials show what rounds.
+        usual = self._usual_scale(name) * (_SHARE_FOR_TINY_VALUES if scenario.scale < 1 else 1)
+        return replace(comparer, least_scale=usual).difference(wanted, got)
+
+    def _usual_scale(self, name: str) -> float:
+        trials = (each for each in self._usual_trials if name in each.floats)
+        values = arrays([trial.output(name) for trial in trials])
+        return max((Scale.of(each).largest for each in values if is_float(each)), default=0)
 
     def _judge(self, result: Path, verdict: Verdict, *, thorough: bool) -> None:
         by_key, rows = False, {}
@@ -153,7 +165,9 @@ class Verifier:
                     self.original, self._options, self._supplied, plausible=self._float16, by_key=by_key
                 )
                 self._baselines[by_key] = baseline
-                self._typical = _largest_values(baseline.trials)
+                self._usual_trials = [
+                    each for each in baseline.trials if each.recipe and each.recipe.scenario.scale == 1
+                ]
             except RuntimeFailureError as error:
                 self._baselines[by_key] = str(error)
         if isinstance(found := self._baselines[by_key], str):
@@ -193,9 +207,7 @@ class Verifier:
                     for name in trial.contents:
                         difference = Difference(Kind.TYPE, "is missing from the result")
                         if name in outputs:
-                            difference = self.comparer(trial, name).difference(
-                                trial.output(name), outputs[name]
-                            )
+                            difference = self.difference(trial, name, trial.output(name), outputs[name])
                         standing = Standing.WRONG if difference.kind else Standing.AGREES
                         yield Finding(trial, name, difference, standing)
                     del outputs
@@ -212,21 +224,10 @@ class Verifier:
         for probe in probes:
             left = [f for f in findings if f.standing == Standing.WRONG and f.difference.kind != Kind.TYPE]
             trials = list(dict.fromkeys(finding.trial for finding in left))
-            movements = baseline.movements(series, trials, probe, self.comparer)
+            movements = baseline.movements(series, trials, probe, self.difference)
             for finding in left:
                 movement = movements[finding.trial].get(finding.name)
                 if movement and noise.explains(movement, finding.difference):
                     slight = noise.is_slight(finding.difference) and not probe.draw
                     finding.standing = Standing.WIDENED if slight else Standing.DOUBTFUL
                     finding.cause = probe.cause
-
-
-def _largest_values(trials: list[Trial]) -> dict[str, float]:
-    """Of each output on the first generated trial, if a later one has tiny values."""
-    generated = [trial for trial in trials if trial.recipe]
-    if not any(trial.recipe and trial.recipe.scenario.scale < 1 for trial in generated):
-        return {}
-    return {
-        name: max(Scale.of(each).largest for each in arrays(generated[0].output(name)) if is_float(each))
-        for name in generated[0].floats
-    }

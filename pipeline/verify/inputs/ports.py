@@ -8,12 +8,15 @@ from dataclasses import dataclass
 from enum import Enum
 
 import onnx
+from onnx import helper
 
 from burnish.pipeline.io.read.loader import size_name
 from burnish.pipeline.verify.nodes import all_nodes, all_weights
 
 Dim = int | str | None
 """A fixed size, a name, or unknown."""
+
+DTYPES = {code: helper.tensor_dtype_to_np_dtype(code) for code in helper.get_all_tensor_dtypes()}
 
 # What goes into these comes out with about the same values, and so is still an index, a count or an image.
 _CARRIERS = frozenset(
@@ -57,6 +60,9 @@ class Meaning(Enum):
     SEGMENTS = r"type|segment"
     FACTOR = r"scale|speed|temperature|ratio|sigma|std|var(iance)?$|rate|eps|thresh|prob|penalty"
     DATA = ""
+
+
+_NAMES = [(re.compile(meaning.value, re.IGNORECASE).search, meaning) for meaning in Meaning]
 
 
 @dataclass
@@ -106,7 +112,7 @@ def tensor_type(declared: onnx.TypeProto) -> onnx.TypeProto.Tensor:
 def declared_port(value: onnx.ValueInfoProto) -> Port:
     """What its declaration says. The type is a copy, so that a port does not keep its model in memory."""
     declared, name = onnx.TypeProto.FromString(value.type.SerializeToString()), str(value.name)
-    meaning = next(each for each in Meaning if re.search(each.value, name, re.IGNORECASE))
+    meaning = next(meaning for search, meaning in _NAMES if search(name))
     return Port(value.name, declared, _dims(tensor_type(declared)), meaning)
 
 
@@ -205,7 +211,7 @@ class _Readers:
     def _reads_a_mask(self, port: Port, node: onnx.NodeProto, position: int) -> bool:
         if node.op_type == "Cast":
             return _attribute(node, "to", 0) == onnx.TensorProto.BOOL and not port.holds_floats
-        if node.op_type == "Sub" and [1] in map(self._numbers, node.input):
+        if node.op_type == "Sub" and [1.0] in map(self._numbers, node.input):
             # (1 - mask) * -10000, or the same through a Where.
             users = (user for user, _ in self._reached(node.output[0]) if user.op_type in ("Mul", "Where"))
             numbers = (number for user in users for name in user.input for number in self._numbers(name))

@@ -8,13 +8,12 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-import onnx
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from burnish.pipeline.errors import BadInputError
 from burnish.pipeline.options import Options
-from burnish.pipeline.verify.inputs.ports import Port, tensor_type
+from burnish.pipeline.verify.inputs.ports import DTYPES, Port, tensor_type
 from burnish.pipeline.verify.inputs.sizes import pinned_sizes
 from burnish.pipeline.verify.runtime import Values
 
@@ -103,10 +102,9 @@ def _is_sequence(port: Port) -> bool:
 
 
 def _dtype(port: Port) -> np.dtype[Any]:
-    element_type = tensor_type(port.type).elem_type
-    if element_type not in onnx.helper.get_all_tensor_dtypes():
+    if (dtype := DTYPES.get(tensor_type(port.type).elem_type)) is None:
         raise _UnfitError(f"cannot hold input {port.name!r}, which is not made of tensors")
-    return onnx.helper.tensor_dtype_to_np_dtype(element_type)
+    return dtype
 
 
 def _fitted(array: NDArray[Any], port: Port) -> Any:

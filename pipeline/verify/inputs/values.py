@@ -7,12 +7,11 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from burnish.pipeline.verify.inputs.ports import Meaning, Port
+from burnish.pipeline.verify.inputs.ports import DTYPES, Meaning, Port
 from burnish.pipeline.verify.inputs.scenarios import Padding, Scenario
 from burnish.pipeline.verify.inputs.sizes import Layout
 from burnish.pipeline.verify.runtime import Values
@@ -23,6 +22,7 @@ _WORDS = ("the", "a", "model", "Graph", "is good", "not very fast", "1", "42")
 _SAMPLE_RATE = 16000
 _FLAT_AREA = 8
 _FEW = 8
+_LOWEST = {name: float(np.finfo(name).min) for name in ("float16", "float32", "float64")}
 
 
 class Style(Enum):
@@ -100,13 +100,12 @@ class _Maker:
         raise CannotGenerateError(f"input {self.port.name!r} is sparse or has no type")
 
     def _tensor(self, element_type: int, shape: tuple[int, ...]) -> NDArray[Any]:
-        if element_type not in onnx.helper.get_all_tensor_dtypes():
+        if (dtype := DTYPES.get(element_type)) is None:
             raise CannotGenerateError(f"input {self.port.name!r} has no known element type")
         if len(shape) > _MOST_AXES:
             raise CannotGenerateError(
                 f"input {self.port.name!r} has rank {len(shape)}, and the limit is {_MOST_AXES}"
             )
-        dtype = onnx.helper.tensor_dtype_to_np_dtype(element_type)
         try:
             values = np.asarray(self._values(dtype, shape) if math.prod(shape) else 0)
             if values.shape == shape:
@@ -124,7 +123,7 @@ class _Maker:
         if meaning == Meaning.MASK and shape:
             return self._mask(shape)
         if meaning == Meaning.ADDED_MASK and shape and "float" in dtype.name:
-            return np.where(self._mask(shape), 0, float(ml_dtypes.finfo(dtype).min))
+            return np.where(self._mask(shape), 0, _LOWEST.get(dtype.name, -1e4))
         if dtype.kind == "b":
             return self._flags(shape)
         return self._integers(dtype, shape) if "int" in dtype.type.__name__ else self._floats(shape)
