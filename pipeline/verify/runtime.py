@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from queue import Empty, SimpleQueue
 from typing import Any, Self
 
 import numpy as np
@@ -56,7 +57,7 @@ class Session:
         self.limit = RUN_SECONDS
         """The CPU seconds that one run may take. Time in which the process is paused does not count."""
         self.longest = 0.0
-        """The CPU seconds of the longest run so far."""
+        """About the CPU seconds of the longest run so far."""
         inputs = (*self._session.get_inputs(), *self._session.get_overridable_initializers())
         self._inputs = {port.name: port.type for port in inputs}
         self._outputs = {port.name: port.type for port in self._session.get_outputs()}
@@ -73,16 +74,26 @@ class Session:
         taken = {name: feed[name] for name in self._inputs if feed.get(name) is not None}
         control = ort.RunOptions()
         control.log_severity_level = _FATAL_ONLY
-        answers: list[Values | RuntimeFailureError] = []
+        answers: SimpleQueue[Values | RuntimeFailureError] = SimpleQueue()
 
         def work() -> None:
             try:
-                answers.append(dict(zip(names, self._run(names, taken, control), strict=True)))
+                answers.put(dict(zip(names, self._run(names, taken, control), strict=True)))
             except Exception as error:
-                answers.append(as_failure(error))
+                answers.put(as_failure(error))
 
-        self._watch(threading.Thread(target=work, daemon=True), control)
-        if not isinstance(answer := answers.pop(), RuntimeFailureError):
+        # Python handles Ctrl-C only between its own instructions, so the run needs another thread.
+        worker = threading.Thread(target=work, daemon=True)
+        try:
+            worker.start()
+            answer = self._await(answers, control)
+        except BaseException:
+            control.terminate = True
+            raise
+        finally:
+            if worker.is_alive():
+                worker.join(_STOP_SECONDS)
+        if not isinstance(answer, RuntimeFailureError):
             return answer
         raise TooSlowError(f"a run took more than {self.limit:.3g} s") if control.terminate else answer
 
@@ -96,21 +107,17 @@ class Session:
             if feed.get(name) is not None and feed[name].dtype != np.float16
         }
 
-    def _watch(self, worker: threading.Thread, control: ort.RunOptions) -> None:
-        """Python handles Ctrl-C only between its own instructions, so the run needs another thread."""
+    def _await(
+        self, answers: SimpleQueue[Values | RuntimeFailureError], control: ort.RunOptions
+    ) -> Values | RuntimeFailureError:
         started = time.process_time()
-        try:
-            worker.start()
-            while worker.is_alive():
-                worker.join(_POLL_SECONDS)
-                if time.process_time() - started > self.limit:
-                    control.terminate = True
-        except BaseException:
-            control.terminate = True
-            if worker.is_alive():
-                worker.join(_STOP_SECONDS)
-            raise
-        self.longest = max(self.longest, time.process_time() - started)
+        while True:
+            try:
+                return answers.get(timeout=_POLL_SECONDS)
+            except Empty:
+                seconds = time.process_time() - started
+                self.longest = max(self.longest, seconds)
+                control.terminate = seconds > self.limit
 
     def _run(self, names: list[str], feed: Values, control: ort.RunOptions) -> list[Any]:
         if any(_FOREIGN_TO_NUMPY.fullmatch(self._outputs.get(name, "")) for name in names):

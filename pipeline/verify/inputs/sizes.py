@@ -159,7 +159,8 @@ class Sizes:
         for name in sorted(shared, key=lambda name: name == self._batch)[:_MOST_SPLIT]:
             for port, axis in places[name][:_MOST_SPLIT]:
                 shape = list(layout.shapes[port])
-                shape[axis] *= 2
+                # A multiple could slip through a Reshape that mixes up rows, but images need their strides.
+                shape[axis] = 2 * shape[axis] + (self._roles[name] != Role.SPATIAL)
                 yield replace(layout, shapes=layout.shapes | {port: tuple(shape)}, unequal=name)
 
     def _choose(self, plan: Plan, extent: Extent) -> dict[str, int]:

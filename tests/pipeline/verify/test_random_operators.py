@@ -2,7 +2,6 @@ import onnx
 import pytest
 
 import burnish
-from burnish.pipeline.driver.comparing import compare
 from burnish.pipeline.verify.verdict import Mismatch
 
 RANDOM_LENGTH = """g (float[{size}] x, float[{size}] z) => (float[?, ?] y) <float half = {{0.5}}> {{
@@ -41,10 +40,10 @@ def test_another_tool_may_draw_otherwise_but_no_more(save):
         save(NOISY.format(scale=0.01, sign=sign, mix=mix))
         for sign, mix in (("Neg", "Add"), ("Neg", "Sub"), ("Identity", "Add"))
     )
-    doubtful = compare(original, other_draws)
+    doubtful = burnish.compare(original, other_draws)
     assert doubtful.status == "unverified"
     assert doubtful.reason.endswith("its random operators draw other numbers")
-    assert compare(original, wrong).status == "mismatch"
+    assert burnish.compare(original, wrong).status == "mismatch"
 
 
 def test_two_draws_that_were_merged_show(check):

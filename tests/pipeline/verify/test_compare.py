@@ -1,0 +1,80 @@
+import json
+
+import numpy as np
+import onnx
+import pytest
+from typer.testing import CliRunner
+
+import burnish
+from burnish.cli.main import app
+
+TWO_OUTPUTS = """g (float[batch, 8] x) => (float[batch, 8] y, float[batch, 8] z) <float k = {{{}}}> {{
+    size = Abs(x)  scaled = Mul(size, k)  root = Sqrt(scaled)  y = Neg(root)  z = Neg(size) }}"""
+
+
+def test_a_mismatch_names_each_output_and_the_first_value_that_differs(save):
+    comparison = burnish.compare(save(TWO_OUTPUTS.format(1)), onnx.load(save(TWO_OUTPUTS.format(4))))
+    y, z = comparison.outputs
+    assert comparison.status == "mismatch"
+    assert (y.name, y.agrees, z.name, z.agrees, z.max_difference) == ("y", False, "z", True, 0)
+    assert y.relative_difference == pytest.approx(1)
+    assert y.inputs.startswith("generated inputs with")
+    assert comparison.first_difference.name == "scaled"
+
+
+def test_the_worst_inputs_may_be_the_users(save):
+    capped = "g (float[n] x) => (float[n] y) <float top = {{{}}}> {{ y = Min(x, top) }}"
+    a, b = save(capped.format(1000)), save(capped.format(500))
+    assert burnish.compare(a, b).status == "verified"
+    [output] = burnish.compare(a, b, verify_inputs=[{"x": [1.0]}, {"x": np.full(3, 900)}]).outputs
+    assert (output.max_difference, output.inputs) == (400, "verify_inputs.1.npz ('x' [3])")
+
+
+def test_a_changed_row_of_a_large_table_is_read(save):
+    def model(changed):
+        made = onnx.load(save("g (int64[n, s] ids) => (float[n, s, 4] y) { y = Gather(table, ids) }"))
+        table = np.random.default_rng(0).standard_normal((50_000, 4), np.float32)
+        table[changed] *= 1.01
+        made.graph.initializer.append(onnx.numpy_helper.from_array(table, "table"))
+        return made
+
+    assert "changed rows of a table" in burnish.compare(model([]), model([31_337])).reason
+
+
+def test_bad_arguments_are_errors(save, tmp_path):
+    model = save(TWO_OUTPUTS.format(1))
+    (tmp_path / "page.onnx").write_text("<html></html>")
+    with pytest.raises(burnish.BadInputError, match=r"^page\.onnx: "):
+        burnish.compare(model, tmp_path / "page.onnx")
+    with pytest.raises(burnish.BadInputError, match="no dimension 'bacth'"):
+        burnish.compare(model, model, dims={"bacth": 1})
+    with pytest.raises(burnish.OptionError, match="no option 'opset'"):
+        burnish.compare(model, model, opset=17)
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "flags", "status"),
+    [
+        (TWO_OUTPUTS.format(1), TWO_OUTPUTS.format(1), [], "verified"),
+        (TWO_OUTPUTS.format(1), TWO_OUTPUTS.format(1.01), [], "mismatch"),
+        (TWO_OUTPUTS.format(1), TWO_OUTPUTS.format(1.01), ["--rtol", "0.1"], "verified"),
+        (TWO_OUTPUTS.format(1).replace("Abs", "vendor.Abs"), TWO_OUTPUTS.format(1), [], "unverified"),
+    ],
+    ids=["same", "other", "tolerated", "unknown"],
+)
+def test_the_command_exits_with_0_only_for_verified(save, a, b, flags, status):
+    arguments = ["compare", str(save(a)), str(save(b)), *flags]
+    as_json, as_text = CliRunner().invoke(app, [*arguments, "--json"]), CliRunner().invoke(app, arguments)
+    assert json.loads(as_json.stdout)["status"] == status
+    assert f"{status.capitalize()}: " in as_text.stdout
+    assert as_json.exit_code == as_text.exit_code == (status != "verified")
+
+
+def test_a_name_for_two_sizes_is_distrusted_and_no_pass_is_left_out(save):
+    graph = """g (float[n, seq] q, float[n, seq] k) => (int64[2] y) {
+        a = Shape(q)  b = Shape(k)  y = Sub(b, a) }"""
+    result = burnish.optimize(save(graph))
+    assert result.report.verification.status == "verified"
+    assert all("were not taken to be equal" in warning for warning in result.report.warnings)
+    assert "Sub" in [node.op_type for node in result.model.graph.node]
+    assert result.model.graph.input == onnx.load(save(graph)).graph.input
