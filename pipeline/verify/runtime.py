@@ -35,7 +35,8 @@ _FOREIGN_TO_NUMPY = re.compile(r"tensor\((bfloat16|float[468]e\w+|u?int[24])\)")
 class Session:
     """Holds a model's memory until its `with` block ends.
 
-    A path is loaded as users load it, unless the model is to be edited or seeded first.
+    A path is loaded as users load it, unless the model is to be edited or seeded first. Several threads may
+    call `run` at once. Each run uses `threads`, or else the process's budget.
     """
 
     def __init__(
@@ -45,13 +46,14 @@ class Session:
         *,
         seeded: bool = False,
         optimized: bool = False,
+        threads: int | None = None,
     ) -> None:
         if seeded:
             edits = [*edits, plant_seeds]
         if edits and isinstance(model, Path):
             model = ModelFile(model)
         try:
-            self._session = _load(model, edits, _settings(optimized=optimized))
+            self._session = _load(model, edits, _settings(threads, optimized=optimized))
         except Exception as error:  # onnxruntime's errors have no common base.
             raise as_failure(error) from None
         self.limit = RUN_SECONDS
@@ -127,9 +129,11 @@ class Session:
         return [_without_sparse(value) for value in self._session.run(names, feed, control)]
 
 
-def _settings(*, optimized: bool) -> ort.SessionOptions:
+def _settings(threads: int | None, *, optimized: bool) -> ort.SessionOptions:
     settings = ort.SessionOptions()
     limit_session_threads(settings)
+    if threads is not None:
+        settings.intra_op_num_threads = threads
     settings.log_severity_level = _FATAL_ONLY
     settings.add_session_config_entry("session.load_model_format", "ONNX")
     if not optimized:
