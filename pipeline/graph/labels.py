@@ -16,6 +16,13 @@ def encoded_name(label: bytes) -> bytes:
     return name.encode() if isinstance(name, str) else name
 
 
+def encoded_names(labels: list[bytes]) -> list[bytes]:
+    return [
+        label[2:] if label[1] + 2 == len(label) <= _SHORT and label[0] == _NAME_TAG else encoded_name(label)
+        for label in labels
+    ]
+
+
 def name_in(label: bytes) -> str:
     return encoded_name(label).decode(errors="replace")
 

@@ -150,16 +150,8 @@ class Graph:
         """Nodes and values by what they compute, for finding equal ones."""
         self.stored_positions: list[int] = []
         """For the main graph, once the nodes were numbered afresh: the position that each one had."""
-        self._shardings: Shardings | None = None
-
-    def stored_position(self, node: Node) -> int:
-        return self.stored_positions[node.position] if self.stored_positions else node.position
-
-    def note_shardings(self, nodes: list[Node]) -> Shardings:
-        """For the main graph: the first call notes what the sharding specifications of all nodes name."""
-        if self._shardings is None:
-            self._shardings = Shardings(nodes)
-        return self._shardings
+        self.shardings: Shardings | None = None
+        """For the main graph: what the sharding specifications of all nodes refer to."""
 
     @property
     def outputs(self) -> list[Value]:

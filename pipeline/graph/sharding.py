@@ -10,11 +10,22 @@ from onnx import NodeProto
 from burnish.pipeline.graph.labels import may_be_sharded
 
 if TYPE_CHECKING:
+    from burnish.pipeline.graph.model import Model
     from burnish.pipeline.graph.nodes import Node, Value
+
+_FIRST_IR_VERSION = 11
+
+
+def note_shardings(model: Model) -> Shardings:
+    """The first call must come before any value is renamed or replaced."""
+    if model.graph.shardings is None:
+        may_shard = model.header.ir_version >= _FIRST_IR_VERSION or len(model.header.configuration) > 0
+        model.graph.shardings = Shardings(model.nodes if may_shard else ())
+    return model.graph.shardings
 
 
 class Shardings:
-    """Notes what each specification refers to, before any value is renamed or replaced."""
+    """The value that each specification refers to."""
 
     def __init__(self, nodes: Iterable[Node]) -> None:
         self._ports: dict[bytes, dict[str | None, tuple[Value, int]]] = {}

@@ -15,6 +15,7 @@ from burnish.pipeline.analysis.sensitivity import SIGN, STEP, TIE, Sensitivity
 from burnish.pipeline.graph.model import Model
 from burnish.pipeline.graph.nodes import SINK, Node, Value
 from burnish.pipeline.graph.operator import Operator, signature
+from burnish.pipeline.graph.sharding import note_shardings
 from burnish.pipeline.passes import lineage
 from burnish.pipeline.passes.growth import GrowthBudget
 
@@ -45,7 +46,7 @@ class Builder:
         self._sensitivity: Sensitivity | None = None
         self._copyable = range(1, TensorProto.BFLOAT16 + (model.opset >= 13) if model.opset else 1)
         """The element types that an Identity takes at this opset."""
-        model.graph.note_shardings(model.nodes)
+        note_shardings(model)
         self.notes: list[str] | None = [] if explain else None
 
     @property

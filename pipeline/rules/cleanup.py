@@ -37,8 +37,10 @@ def share_equal_weights(graph: Graph, build: Builder) -> None:
     """
     constants = build.model.constants
     for value in constants.take_uncompared():
-        if value.uses and not is_quantized_weight(value):
-            build.replace(value, constants.first_equal(value))
+        if not value.uses or (first := constants.first_equal(value)) is value:
+            continue
+        if not is_quantized_weight(value) and not is_quantized_weight(first):
+            build.replace(value, first)
 
 
 @graph_pass(early=True)

@@ -4,7 +4,7 @@ from burnish.pipeline.analysis.evaluator import largest_result
 from burnish.pipeline.analysis.quantized import QUANTIZATION, is_quantized_weight
 from burnish.pipeline.graph.nodes import Node, Value
 from burnish.pipeline.graph.tensor import Tensor
-from burnish.pipeline.graph.types import ABSENT, Array
+from burnish.pipeline.graph.types import ABSENT, DTYPES, Array
 from burnish.pipeline.limits import MAX_COMPUTED_BYTES
 from burnish.pipeline.passes.builder import Builder
 from burnish.pipeline.passes.definition import node_pass
@@ -26,10 +26,10 @@ def fold_constants(node: Node, build: Builder) -> list[Value] | None:
     for value in node.inputs:
         if value.constant is None and value.type is not ABSENT:
             return None
-    if (nbytes := _result_bytes(node)) is None:
-        return None
     given = [value for value in node.inputs if value.constant is not None]
-    is_affordable = build.budget.allows(nbytes, given) and not is_tied(node)
+    if (nbytes := _result_bytes(node, given)) is None:
+        return None
+    is_affordable = nbytes <= NEGLIGIBLE_BYTES or (build.budget.allows(nbytes, given) and not is_tied(node))
     if not is_affordable and not _is_taken_apart(given[0], build):
         # Later a weight may have no other readers, or other rewrites may have made room.
         build.postponed.append(node)
@@ -41,13 +41,13 @@ def fold_constants(node: Node, build: Builder) -> list[Value] | None:
     return [_constant(array, old, given[0], build) for array, old in zip(results, node.outputs, strict=True)]
 
 
-def _result_bytes(node: Node) -> int | None:
+def _result_bytes(node: Node, given: list[Value]) -> int | None:
     """The size of a node's outputs, if it can be folded."""
     if not node.op.is_pure or node.op.kind in _LEFT_ALONE:
         return None
-    given = [value for value in node.inputs if value.type is not ABSENT]
     for value in given:
-        if value.constant is None or value.constant.nbytes > MAX_COMPUTED_BYTES or value.array is None:
+        tensor = value.constant
+        if tensor is None or tensor.nbytes > MAX_COMPUTED_BYTES or tensor.elem_type not in DTYPES:
             return None
     return largest_result(node) if given else None
 
@@ -58,9 +58,11 @@ def _is_taken_apart(weight: Value, build: Builder) -> bool:
         return False
     total = 0
     for reader in weight.readers():
-        if reader.op.kind in ("Gather", "Slice") and reader.output.shape is None:
-            build.inference.infer(reader)
-        if reader.op.kind not in ("Gather", "Slice") or (nbytes := _result_bytes(reader)) is None:
+        given = [value for value in reader.inputs if value.type is not ABSENT]
+        if reader.op.kind not in ("Gather", "Slice") or any(value.constant is None for value in given):
+            return False
+        build.inference.infer(reader)
+        if (nbytes := _result_bytes(reader, given)) is None:
             return False
         total += nbytes
     return total <= weight.constant.nbytes

@@ -46,6 +46,8 @@ def remove_failing_branches(graph: Graph, build: Builder) -> None:
 
     A model that works never runs it. With constant shapes, onnxruntime would refuse to load the model.
     """
+    if build.model.operators.kinds.isdisjoint(("If", "Loop")):
+        return
     failing = graph.known.get(FailingGraphs) or graph.known.setdefault(FailingGraphs, FailingGraphs())
     for node in [node for node in build.model.nodes if node.subgraphs]:
         if not node.alive or node.op.kind not in ("If", "Loop"):

@@ -87,13 +87,17 @@ def _offer_as_source(node: Node, build: Builder) -> None:
 def _source_of(wanted: Shape, node: Node, build: Builder) -> Value | None:
     """The earliest tensor whose shape has all these sizes. One order for all sizes rules out a cycle."""
     dynamic = next(size for size in wanted if not isinstance(size, int))
-    own = node.inputs[:1] if node.op.kind == "Shape" else []
-    candidates = [
-        tensor
-        for tensor in (*_inputs_with(dynamic, build), *own, *build.this_round.get((node.graph, dynamic), ()))
-        if (tensor in own or is_before(tensor, node)) and all(size in (tensor.shape or ()) for size in wanted)
-    ]
+    for tensor in _inputs_with(dynamic, build):
+        if tensor.uses and _has_sizes(tensor, wanted):
+            return tensor
+    earlier = build.this_round.get((node.graph, dynamic), ())
+    candidates = node.inputs[:1] if node.op.kind == "Shape" else []
+    candidates += [tensor for tensor in earlier if is_before(tensor, node) and _has_sizes(tensor, wanted)]
     return min(candidates, key=_age, default=None)
+
+
+def _has_sizes(tensor: Value, wanted: Shape) -> bool:
+    return set(tensor.shape or ()).issuperset(wanted)
 
 
 def _age(tensor: Value) -> int:

@@ -7,7 +7,7 @@ import numpy as np
 
 from burnish.pipeline.analysis.quantized import is_unit
 from burnish.pipeline.graph import sizes
-from burnish.pipeline.graph.arguments import Cut, axis_of, pad_widths, slice_cuts
+from burnish.pipeline.graph.arguments import Cut, axis_of, ints_argument, pad_widths, slice_cuts
 from burnish.pipeline.graph.nodes import Node, Value
 from burnish.pipeline.graph.sizes import Dim
 from burnish.pipeline.passes.builder import Builder
@@ -44,6 +44,9 @@ def _slice(build: Builder, source: Value, cuts: dict[int, Cut]) -> Value | None:
 @node_pass("Slice")
 def remove_trivial_slices(node: Node, build: Builder) -> NodeResult:
     """Removes a Slice that keeps its whole input in order."""
+    source = node.inputs[0]
+    if same_shape(source, node.output) and ints_argument(node, "steps", 4) in ((), (1,)):
+        return source
     cuts = _real_cuts(node)
     return Outcome.SHAPES_UNKNOWN if cuts is None else None if cuts else node.inputs[0]
 

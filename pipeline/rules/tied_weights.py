@@ -27,6 +27,8 @@ def is_tied(node: Node) -> bool:
 
 def transposed_copies(model: Model) -> Iterator[tuple[Value, Value]]:
     """Each weight that only products read and that is the transpose of a table, with that table."""
+    if "Gather" not in model.operators.kinds:
+        return
     matrices = [value for value in model.constants.values if value.uses and _is_large_matrix(value)]
     tables: dict[object, list[Value]] = defaultdict(list)
     for value in filter(_is_table, matrices):

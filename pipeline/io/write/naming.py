@@ -9,6 +9,7 @@ from burnish.pipeline.graph import labels
 from burnish.pipeline.graph.model import Model
 from burnish.pipeline.graph.nodes import Graph, Node, Value
 from burnish.pipeline.graph.operator import Operator
+from burnish.pipeline.graph.sharding import note_shardings
 from burnish.pipeline.graph.types import FLOATS
 
 _IDENTITY = Operator(NodeProto(op_type="Identity"), 0, 1, 1)
@@ -77,7 +78,7 @@ def settle_names(model: Model, graphs: list[Graph]) -> set[Value]:
 
     Returns the values that have no stored name.
     """
-    shardings = model.graph.note_shardings(model.nodes)
+    shardings = note_shardings(model)
     # A new name that a dead value once had would pick up that value's annotation.
     names = _Names(name for graph in graphs for name in graph.value_info)
     for graph in graphs:
@@ -105,7 +106,7 @@ def settle_names(model: Model, graphs: list[Graph]) -> set[Value]:
 
 def _number_equal_node_names(nodes: list[Node]) -> None:
     """onnxruntime refuses a graph in which two nodes have one name. The oldest node keeps it."""
-    names = [labels.encoded_name(node.label) for node in nodes if node.label]
+    names = labels.encoded_names([node.label for node in nodes if node.label])
     taken = set(names)
     if len(taken) == len(names):
         return

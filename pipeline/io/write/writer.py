@@ -68,8 +68,10 @@ class Writer:
 
     def _arrange(self, graph: Graph) -> list[Value]:
         """Order a graph and its subgraphs; return the computed outer values that they read."""
-        nodes = sorted(graph.nodes(), key=attrgetter("position"))
-        nodes.sort(key=self._model.graph.stored_position)
+        stored = self._model.graph.stored_positions
+        nodes = sorted(
+            graph.nodes(), key=(lambda node: stored[node.position]) if stored else attrgetter("position")
+        )
         rows: dict[Node | None, int] = dict(zip(nodes, itertools.count()))
         reads = [node.inputs for node in nodes]
         for node in [node for node in nodes if node.subgraphs]:
