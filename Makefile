@@ -15,7 +15,7 @@ export ORT_DISABLE_TELEMETRY := 1
 
 demo: .venv/installed
 	@scripts/install-tools redis-server
-	$(BIN)/burnish run examples --out out/demo
+	$(BIN)/burnish run examples --out out/demo --variant int8
 
 test: $(TEST_EXTRAS:%=.venv/installed-%) test-tools
 	$(BIN)/pytest --numprocesses $(TEST_PROCESSES) --dist worksteal $(ARGS)

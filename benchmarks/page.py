@@ -21,6 +21,8 @@ PARTS = (
     "models",
     "latency",
     "fusion",
+    "verification",
+    "release",
     "large",
     "growth",
     "weights",

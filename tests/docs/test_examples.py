@@ -1,12 +1,14 @@
 """The manual is true: its examples run, and the commands, pages and tests that it names exist."""
 
 import itertools
+import json
 import os
 import re
 import shlex
 import shutil
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -15,6 +17,7 @@ import typer
 from burnish.cli.main import app
 from tests.docs import blocks
 from tests.docs.blocks import blocks_of
+from tests.queued import hub_server
 from tests.queued.servers import free_port, isolated_environment
 from tests.tools import ROOT
 
@@ -26,7 +29,21 @@ def each(pages):
     return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
 
 
-def run_examples(page, folder):
+@pytest.fixture
+def hub(monkeypatch):
+    """A small BERT stands in for the model that the manual takes from the Hub."""
+    words = ["[CLS]", "[SEP]", "the", "cat", "sat", "on", "mat", "a", "is", "of", "to", "in", "and", ".", ","]
+    tokenizer = {"model": {"vocab": {word: number for number, word in enumerate(words)}}}
+    monkeypatch.setattr(hub_server, "REPOSITORY", "Xenova/all-MiniLM-L6-v2")
+    with closing(hub_server.Hub()) as server:
+        model = (ROOT / "examples/bert.onnx").read_bytes()
+        server.commit(
+            {"onnx/model.onnx": model, "tokenizer.json": json.dumps(tokenizer).encode(), "config.json": b"{}"}
+        )
+        yield server
+
+
+def run_examples(page, folder, hub):
     shutil.copytree(ROOT / "examples", folder / "examples")
     # An example that lacks its mark must not find a real store.
     nowhere = f"http://127.0.0.1:{free_port()}"
@@ -36,6 +53,11 @@ def run_examples(page, folder):
         ),
         "AWS_ENDPOINT_URL": nowhere,
         "AWS_METADATA_ENDPOINT": nowhere,
+        "HF_ENDPOINT": hub.url,
+        "HF_HOME": str(folder / "hub"),
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "HF_HUB_DISABLE_XET": "1",
+        "HF_TOKEN": hub_server.TOKEN,
     }
     command = [sys.executable, "-P", blocks.__file__, page]
     return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=300)
@@ -51,15 +73,15 @@ def anchors_of(page):
 
 
 @each([page for page in PAGES if any(block.runs for block in blocks_of(page))])
-def test_the_examples_run(page, tmp_path):
-    ended = run_examples(page, tmp_path)
+def test_the_examples_run(page, tmp_path, hub):
+    ended = run_examples(page, tmp_path, hub)
     assert ended.returncode == 0, ended.stdout + ended.stderr
 
 
 @pytest.mark.parametrize(
     ("language", "fault"), [("python", "assert not kept"), ("console", "$ false\n$ true")]
 )
-def test_a_wrong_example_is_found_at_its_line(tmp_path, language, fault):
+def test_a_wrong_example_is_found_at_its_line(tmp_path, hub, language, fault):
     page = tmp_path / "page.md"
     page.write_text(
         "```python\nkept = 1\n```\n"
@@ -67,7 +89,7 @@ def test_a_wrong_example_is_found_at_its_line(tmp_path, language, fault):
         "<!-- not run -->\n```console\n$ false\n```\n"
         f"```{language}\n{fault}\n```\n"
     )
-    ended = run_examples(page, tmp_path)
+    ended = run_examples(page, tmp_path, hub)
     assert ended.returncode == 1
     assert re.search(r'page\.md"?, line 1[34]', ended.stderr)
     assert "NameError" not in ended.stderr
