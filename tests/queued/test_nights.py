@@ -128,6 +128,12 @@ def test_a_wrong_configuration_is_named(zoo, out, text, message):
         plan_of(zoo, out, config=zoo / "zoo.toml")
 
 
+def test_a_pattern_matches_a_name_as_macos_stores_it(zoo, out):
+    write_models(zoo, "cafe\u0301.onnx")
+    (zoo / "zoo.toml").write_bytes("[[models]]\nmatch = 'caf\u00e9*'\nopset = 19".encode())
+    assert plan_of(zoo, out, config=zoo / "zoo.toml").jobs[1].record.options.opset == 19
+
+
 def test_changing_one_models_options_converts_only_that_model(zoo, out):
     config = zoo / "zoo.toml"
     config.write_text(CONFIG)

@@ -32,7 +32,7 @@ class OrderContext:
 
     def admit(self, place: Place) -> Place:
         """A local place must lie under a root, and so must the folder in which its links start."""
-        if not isinstance(place, LocalPlace):
+        if not isinstance(place, LocalPlace) or "/" in self._local_roots:
             return place
         if not self._local_roots:
             raise StoreError(f"{place} is a local path, and this worker was started without --local-root")

@@ -4,6 +4,7 @@ import fnmatch
 import glob
 import posixpath
 import re
+import unicodedata
 
 from burnish.pipeline.errors import BadInputError
 from burnish.workers.storage.local import LocalPlace
@@ -14,6 +15,8 @@ WILDCARD = re.compile(r"[*?[]")
 
 def matches(name: str, pattern: str) -> bool:
     """Whether the path matches, or lies in a folder that does. Only `**` reaches across folders."""
+    # macOS may store é as two characters where an editor types one.
+    name, pattern = (unicodedata.normalize("NFC", text) for text in (name, pattern))
     return _lies_in(name.split("/"), [part for part in pattern.split("/") if part not in ("", ".")])
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from threading import Event, Thread
 from typing import Any
 
+from burnish.pipeline.version import VERSION
 from burnish.workers.engine.context import remove_abandoned_workspaces
 from burnish.workers.errors import QueueError, StoreError
 from burnish.workers.ledger.batches import CHUNK, Batches
@@ -85,9 +86,14 @@ class Producer:
         remove_abandoned_workspaces(locate(batch.destination))
         uploading = bool(temporary) or (batch.uploading and _has_local_files(plan))
         queued, chunk = 0, _UPLOAD_CHUNK if uploading else CHUNK
+        # Another release would not take for up to date what this one does.
+        even_if_done = uploading and any(worker.version != VERSION for worker in self._batches.workers())
+        uploader = uploads.uploader(
+            batch, lambda path: batch.uploading or path in temporary, even_if_done=even_if_done
+        )
         with self._submission(batch, total):
             try:
-                with uploads.uploader(batch, lambda path: batch.uploading or path in temporary) as upload_all:
+                with uploader as upload_all:
                     while indexes := range(queued, min(queued + chunk, total)):
                         jobs = {index: plan.jobs[index].record for index in indexes}
                         queued = self._add(plan, upload_all(jobs) if uploading else jobs)
