@@ -28,6 +28,7 @@ PARTS = (
     "weights",
     "huge",
     "batch",
+    "nightly",
     "startup",
     "stages",
     "sort",
