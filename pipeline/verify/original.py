@@ -34,11 +34,11 @@ class Original:
         self.output_elements = sum(math.prod(max(dim.dim_value, 1) for dim in dims) for dims in shapes)
         """At least how many elements a run gives, by the sizes that the outputs declare."""
         self.random_keys = random_keys(model)
-        weights = list(all_weights(model))
-        self.table_sizes = frozenset(size for weight in weights for size in weight.dims)
-        """The sizes of its weights, one of which may limit the length of a sequence."""
+        weights = {weight.name: weight for weight in all_weights(model)}
+        self.table_sizes: set[int] = set()
+        """Those of the weights that it reads parts of. One of them may limit the length of a sequence."""
         self.operators: set[str] = set()
-        self.element_types = {weight.data_type for weight in weights}
+        self.element_types = {weight.data_type for weight in weights.values()}
         """Those of its inputs, weights and Casts."""
         self.element_types.update(value.type.tensor_type.elem_type for value in graph.input)
         nodes = 0
@@ -47,6 +47,8 @@ class Original:
             self.operators.add(node.op_type)
             if node.op_type in ("Cast", "Constant"):
                 self.element_types.update(map(_element_type, node.attribute))
+            elif node.op_type in ("Gather", "Slice") and (table := weights.get(next(iter(node.input), ""))):
+                self.table_sizes.update(table.dims)
         self.selects = not self.operators.isdisjoint(("Compress", "NonMaxSuppression", "NonZero"))
         """Whether the values of its inputs may decide how many results there are, as in a detector."""
         self.is_small = self.file.total_bytes <= _SMALL_BYTES and nodes <= _SMALL_NODES

@@ -89,7 +89,7 @@ AWKWARD = Scenario(
 )
 SINGLE = Scenario("one token", batches=(1,), lengths=(1, 7), pasts=(11,), padding=Padding.RAGGED)
 LONG = Scenario(
-    "long sequences", batches=(1,), lengths=(67, 33), pasts=(0,), padding=Padding.NONE, flag=False
+    "long sequences", batches=(1,), lengths=(67, 64, 33), pasts=(0,), padding=Padding.NONE, flag=False
 )
 LONG_CACHE = Scenario(
     "a long cache", batches=(1,), lengths=(2, 1), pasts=(4100, 1030, 520, 131, 37), padding=Padding.RAGGED
@@ -112,7 +112,7 @@ REALISTIC = Scenario(
 _LONGEST = 260
 
 
-def longest(table_sizes: frozenset[int]) -> Scenario:
+def longest(table_sizes: set[int]) -> Scenario:
     """For small models: as many tokens as a table of positions may allow."""
     limits = sorted((size for size in table_sizes if LONG.lengths[-1] < size < _LONGEST), reverse=True)
-    return replace(LONG, lengths=(_LONGEST, *sorted({*limits[:3], *LONG.lengths}, reverse=True)))
+    return replace(LONG, lengths=(_LONGEST, *sorted({*limits[:4], *LONG.lengths}, reverse=True)))
