@@ -95,7 +95,7 @@ class Columns:
         self.node_count = len(self.is_node) - len(self._others)
 
         reads, writes, operator_fields, self._labels = group_fields(data, *self._node_spans(), _NODE_FIELDS)
-        self.has_device_configurations = self._check_device_configurations()
+        self._check_device_configurations()
         operators = Operators(data, operator_fields, np.diff(reads.offsets), np.diff(writes.offsets))
         self.operator_ids, self.operators = operators.ids, operators.distinct
         self.inner: Columns | None = None
@@ -135,13 +135,11 @@ class Columns:
     def node_graphs(self) -> Ints:
         return self.records.message[self.is_node]
 
-    def _check_device_configurations(self) -> bool:
-        """Says whether there are any."""
+    def _check_device_configurations(self) -> None:
         starts, ends, _ = self._labels
         selected = np.frombuffer(self.data, np.uint8)[starts] == tags.NODE_DEVICES
         for record in spans.slices(self.data, starts[selected], ends[selected]):
             parse(NodeProto, record)
-        return bool(selected.any())
 
     def _records_with(self, tag: int) -> npt.NDArray[np.intp]:
         return self._others[self.records.tag[self._others] == tag]

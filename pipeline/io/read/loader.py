@@ -77,8 +77,6 @@ class Loader:
                 self._schedule(columns, columns.output_ids)
         self.model.graph = self._join_graph(self._read_graphs(stored.graph, [], outputs), 0, None)
         self._note_unread_weights()
-        if not any(columns.has_device_configurations for columns in stored.graphs()):
-            self.model.graph.note_shardings([])  # Spares a search through every node.
 
     @property
     def sort(self) -> kernels.Toposort:
