@@ -88,7 +88,9 @@ def _headers(model: Model) -> Iterator[Message]:
 
 def _function_leaks(function: Function) -> bool:
     encoded = (
-        label for body in function.body.walk() for label in body.labels(np.arange(len(body.operator_ids)))
+        label
+        for body in function.body.walk()
+        for label in body.labels(np.arange(len(body.operator_ids), dtype=np.int32))
     )
     return _leaks(function.header) or any(
         _leaks(parse(NodeProto, each)) for each in filter(_SUSPECT.search, encoded)

@@ -100,8 +100,8 @@ class _Converter:
                     for node in nodes
                     if any(map(is_weight, node.inputs)) or (is_layer(node) and node.kind not in MASK_SLOTS)
                 ]
-            values = (value for node in nodes for value in node.outputs)
-            peaks = {value.name: self._peaks[value.name] for value in values if value.name in self._peaks}
+            names = (value.name or "" for node in nodes for value in node.outputs)
+            peaks = {name: self._peaks[name] for name in names if name in self._peaks}
             nearest = dict(sorted(peaks.items(), key=lambda entry: -entry[1])[:_PEAKS_REPORTED])
             warnings = rewrite(model, assignment)
             return Float16Result(

@@ -4,7 +4,7 @@ Every node that can is chosen, except those downstream of a value that may leave
 upstream of an operator that needs all of its input's digits.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from collections.abc import Set as AbstractSet
 from operator import attrgetter
 
@@ -12,6 +12,7 @@ from onnx import numpy_helper
 
 from burnish.pipeline.conversions.float16 import roles
 from burnish.pipeline.conversions.float16.constants import LARGEST, finite_range, has_tiny_elements, is_tiny
+from burnish.pipeline.conversions.float16.regions import Float32Regions
 from burnish.pipeline.conversions.float16.slots import Slots, half_slots
 from burnish.pipeline.graph.kinds import REDUCTIONS
 from burnish.pipeline.graph.model import Model
@@ -47,40 +48,20 @@ class PrecisionAssignment:
         self._defaults = {
             value: each for graph in model.graph.walk() for value, each in graph.defaults.items()
         }
-        self._raw = self._raw_values(model.graph)
-        self._wide: set[Value] = set()
-        self._precise: set[Value] = set()
+        given = [value for value in model.graph.inputs if value not in self._defaults]
+        self._regions = Float32Regions(self._nodes, self.half, given)
         self._keep_sensitive_nodes()
         self._keep_around_constants(model)
         self._keep_around_peaks(model.graph, peaks)
         if float16_io:
             self._choose_ports(model.graph, peaks)
         self._keep_raw_arithmetic()
-        self._keep(node for node in self._nodes if node.position in excluded)
+        self._regions.keep(node for node in self._nodes if node.position in excluded)
         self._extend_to_branches()
         self._spare_casts()
 
     def wants_half(self, node: Node, slot: int) -> bool:
         return node in self.half and slot in self.half[node].inputs
-
-    def _keep(self, nodes: Iterable[Node | None]) -> None:
-        for node in filter(None, nodes):
-            self.half.pop(node, None)
-
-    def _raw_values(self, graph: Graph) -> set[Value]:
-        """The floats that come from the caller or from integers, and have not been through a layer."""
-        raw = {value for value in graph.inputs if value not in self._defaults}
-        from_constants: set[Value] = set()
-        for node in self._nodes:
-            floats = [value for value in node.inputs if value.type.elem_type == FLOAT and not value.constant]
-            computed = [value for value in floats if value not in from_constants]
-            if all(value in raw for value in computed) and not roles.is_layer(node) and not node.subgraphs:
-                is_from_data = computed or (node.kind == "Cast" and not node.inputs[0].constant)
-                (raw if is_from_data else from_constants).update(node.outputs)
-        return {value for value in raw if value.type.elem_type == FLOAT}
-
-    def _is_first_layer(self, node: Node) -> bool:
-        return any(value in self._raw for value in node.inputs)
 
     def _keep_sensitive_nodes(self) -> None:
         nodes = self._nodes
@@ -95,22 +76,27 @@ class PrecisionAssignment:
         dividing = {
             node: value for node in nodes if (value := roles.near_zero_input(node)) and not value.constant
         }
-        self._keep([*widening, *exacting, *dividing, *filter(roles.is_always_float32, nodes)])
-        self._keep(each for node in widening for each in roles.rest_of_a_gelu(node))
-        self._keep_downstream([*_outputs(widening), *self._given_masks()], through_layers=False)
-        self._keep_upstream([*settings, *_inputs(exacting)])
-        self._keep_upstream(_inputs(n for n in exacting if n.kind in roles.PERIODIC), self._is_first_layer)
+        self._regions.keep([*widening, *exacting, *dividing, *filter(roles.is_always_float32, nodes)])
+        self._regions.keep(each for node in widening for each in roles.rest_of_a_gelu(node))
+        scores = [value for node in nodes if node.kind in roles.MASK_SLOTS for value in node.outputs[3:]]
+        self._regions.keep_downstream(
+            [*_outputs(widening), *scores, *self._given_masks()], through_layers=False
+        )
+        self._regions.keep_upstream([*settings, *_inputs(exacting)])
+        self._regions.keep_upstream(
+            _inputs(n for n in exacting if n.kind in roles.PERIODIC), self._regions.is_first_layer
+        )
         ties = [n for n in exacting if n.kind == "Equal" and not any(value.constant for value in n.inputs)]
-        self._keep_upstream(_inputs(ties), lambda layer: True)
-        self._keep_upstream(dividing.values(), until=REDUCTIONS | roles.NORMALIZATIONS)
+        self._regions.keep_upstream(_inputs(ties), lambda layer: True)
+        self._regions.keep_upstream(dividing.values(), until=REDUCTIONS | roles.NORMALIZATIONS)
         # Runtimes look for DequantizeLinear, an operator and QuantizeLinear with nothing between them.
-        self._keep(node.inputs[0].producer for node in nodes if node.kind == "QuantizeLinear")
+        self._regions.keep(node.inputs[0].producer for node in nodes if node.kind == "QuantizeLinear")
         dequantized = [n.output for n in nodes if n.kind == "DequantizeLinear" and n not in self.half]
-        self._keep_downstream(dequantized, through_layers=True)
+        self._regions.keep_downstream(dequantized, through_layers=True)
         # A dynamic scale is as small as its input, and is multiplied by a weight's.
         dynamic = list(_outputs(node for node in nodes if node.kind == "DynamicQuantizeLinear"))
-        self._keep(reader for value in dynamic for reader in value.readers())
-        self._keep_downstream(dynamic, through_layers=False)
+        self._regions.keep(reader for value in dynamic for reader in value.readers())
+        self._regions.keep_downstream(dynamic, through_layers=False)
 
     def _given_masks(self) -> Iterator[Value]:
         """What a caller adds to the scores of a Softmax may be as low as float32 goes."""
@@ -119,8 +105,8 @@ class PrecisionAssignment:
         seen: set[Value] = set()
         while pending:
             value = pending.pop()
-            if value in self._raw:
-                self._keep_upstream([value], marks=False)
+            if value in self._regions.raw:
+                self._regions.keep_upstream([value])
                 yield value
             elif value not in seen and (node := value.produced_by("Add", "Max", *roles.MOVERS)):
                 seen.add(value)
@@ -149,17 +135,17 @@ class PrecisionAssignment:
             elif underflows or is_mask:
                 wide.append(value)
                 if underflows:
-                    self._keep(readers)
+                    self._regions.keep(readers)
                     wide += _outputs(filter(roles.is_layer, readers))
                 magnified += [node for node in readers if node.kind == "Div"]
             if magnitude >= _LARGE_OFFSET and not is_mask:
                 offsets += [node for node in readers if roles.adds(node, value)]
-        self._keep([*offsets, *(value.producer for value in (*too_large, *wide))])
-        self._keep_downstream(too_large, through_layers=True)
+        self._regions.keep([*offsets, *(value.producer for value in (*too_large, *wide))])
+        self._regions.keep_downstream(too_large, through_layers=True)
         shifted = _outputs(node for node in offsets if node.kind not in roles.NORMALIZATIONS)
-        self._keep_downstream([*wide, *shifted], through_layers=False)
-        self._keep_upstream(_inputs(magnified), until=REDUCTIONS | roles.NORMALIZATIONS)
-        self._keep_upstream(_inputs(offsets), self._is_first_layer)
+        self._regions.keep_downstream([*wide, *shifted], through_layers=False)
+        self._regions.keep_upstream(_inputs(magnified), until=REDUCTIONS | roles.NORMALIZATIONS)
+        self._regions.keep_upstream(_inputs(offsets), self._regions.is_first_layer)
 
     def _elements(self, value: Value) -> Array | None:
         if value.producer is not None:
@@ -175,13 +161,13 @@ class PrecisionAssignment:
             if not _fits(peaks.get(value.name or "", 0))
         ]
         self.unfit_values = [v for v in pending if any(n in self.half for n in (v.producer, *_users(v)))]
-        self._keep_downstream(pending, through_layers=False)
-        self._precise.update(pending)
+        self._regions.keep_downstream(pending, through_layers=False)
+        self._regions.precise.update(pending)
         seen = set(pending)
         while pending:
             value = pending.pop()
             readers = _users(value)
-            self._keep([value.producer, *readers])
+            self._regions.keep([value.producer, *readers])
             moved = set(_outputs(node for node in readers if node.kind in roles.MOVERS)) - seen
             seen |= moved
             pending += moved
@@ -192,64 +178,19 @@ class PrecisionAssignment:
             node
             for node in self.half
             if node.outputs
-            and node.output in self._raw
+            and node.output in self._regions.raw
             and (
                 node.kind in roles.NORMALIZATIONS
                 or (node.kind in roles.SCALING and not any(map(roles.is_weight, node.inputs)))
             )
         ]
-        self._keep(nodes)
-        self._keep_upstream(_inputs(nodes))
-
-    def _keep_downstream(self, values: Iterable[Value], *, through_layers: bool) -> None:
-        pending, seen = list(values), set()
-        while pending:
-            value = pending.pop()
-            if value in seen or value.type.elem_type != FLOAT:
-                continue
-            seen.add(value)
-            for node in value.readers():
-                if roles.is_layer(node) and (not through_layers or roles.mask_of(node) is value):
-                    continue
-                self.half.pop(node, None)
-                if node is node.graph.sink:
-                    pending += _results_of(node.graph, value)
-                elif node.subgraphs:
-                    pending += (inner for subgraph in node.subgraphs for inner in subgraph.inputs)
-                else:
-                    pending += node.outputs[roles.narrows(node, value) :]
-        self._wide |= seen
-
-    def _keep_upstream(
-        self,
-        values: Iterable[Value],
-        includes_layer: Callable[[Node], bool] = lambda layer: False,
-        *,
-        until: AbstractSet[str] = frozenset(),
-        marks: bool = True,
-    ) -> None:
-        """Back to the last layer, or to a node of a kind in `until`."""
-        pending, seen = list(values), set()
-        while pending:
-            value = pending.pop()
-            if value in seen or value.type.elem_type != FLOAT:
-                continue
-            seen.add(value)
-            if (node := value.producer) is None or (roles.is_layer(node) and not includes_layer(node)):
-                continue
-            self.half.pop(node, None)
-            if roles.is_layer(node):
-                pending += (each for each in node.inputs if each in self._raw)
-            elif node.kind not in until:
-                pending += node.inputs
-                pending += (result for subgraph in node.subgraphs for result in subgraph.outputs)
-        if marks:
-            self._precise |= seen
+        self._regions.keep(nodes)
+        self._regions.keep_upstream(_inputs(nodes))
 
     def _choose_ports(self, graph: Graph, peaks: Mapping[str, float]) -> None:
         for value in graph.inputs:
             if value.type.elem_type == FLOAT and value not in self._defaults:
-                if value in self._precise:
+                if value in self._regions.precise:
                     self.float32_ports.append(value)
                 else:
                     self.half_inputs.add(value)
@@ -262,7 +203,7 @@ class PrecisionAssignment:
                 fits = _fits(peak)
             else:
                 is_unknown = value.producer is not None and roles.has_unknown_range(value.producer)
-                fits = value not in self._wide and not is_unknown
+                fits = value not in self._regions.wide and not is_unknown
             if fits:
                 self._want_half_output(graph, slot)
             else:
@@ -331,15 +272,6 @@ def _users(value: Value) -> list[Node]:
 
 def _fits(peak: float) -> bool:
     return peak <= _SAFE_PEAK and not is_tiny(peak)
-
-
-def _results_of(subgraph: Graph, value: Value) -> list[Value]:
-    """The outputs of a subgraph's owner that this value may become."""
-    if (owner := subgraph.owner) is None:
-        return []
-    if owner.kind != "If":
-        return owner.outputs
-    return [result for result, own in zip(owner.outputs, subgraph.outputs, strict=False) if own is value]
 
 
 def _is_bound_of(value: Value, node: Node) -> bool:

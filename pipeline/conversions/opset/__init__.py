@@ -165,7 +165,8 @@ class _Converter:
         self._translator = Translator(self._build, target)
 
     def convert(self) -> None:
-        nodes, converted = self._model.nodes, []
+        nodes = self._model.nodes
+        converted: list[Node] = []
         for node in self._nodes():
             first, source = len(nodes), self._source_of(node)
             try:

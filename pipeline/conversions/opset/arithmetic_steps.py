@@ -47,7 +47,7 @@ def _without_broadcasting(call: Call) -> Result:
     if call.op_type in ("Max", "Min"):
         raise NotConvertibleError("it does not broadcast there")
     total = functools.reduce(functools.partial(call.op, "Add"), call.inputs)
-    return call.op("Div", total, call.like_input(len(call.inputs))) if call.op_type == "Mean" else total  # type: ignore[return-value]
+    return call.op("Div", total, call.like_input(len(call.inputs))) if call.op_type == "Mean" else total
 
 
 @down_from(12, "Max Min")

@@ -77,7 +77,6 @@ def _pool_that_drops_a_window(call: Call) -> None:
         _pool_without_ceil_mode(call, required=False)
 
 
-@down_from(10, "AveragePool")
 def _pool_without_ceil_mode(call: Call, *, required: bool = True) -> None:
     """Padding at the end makes room for the last window."""
     if not call.get("ceil_mode"):
@@ -96,6 +95,9 @@ def _pool_without_ceil_mode(call: Call, *, required: bool = True) -> None:
             pad + max(overhang, 0) for pad, overhang in zip(pads[len(overhangs) :], overhangs, strict=True)
         ]
         call.attributes["pads"] = (*pads[: len(overhangs)], *ends)
+
+
+down_from(10, "AveragePool")(_pool_without_ceil_mode)
 
 
 def _overhangs(call: Call) -> list[int] | None:

@@ -17,6 +17,7 @@ from burnish.pipeline.conversions.opset import (  # noqa: F401
     layout_steps,
     quantization_steps,
     resize_steps,
+    slicing_steps,
 )
 from burnish.pipeline.conversions.opset.call import (
     LOWERING,
