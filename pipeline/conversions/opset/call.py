@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, Protocol
 
@@ -69,9 +69,11 @@ class Call:
     """Those that were given; `get` knows the defaults too."""
     used: list[bool] = field(default_factory=lambda: [True])
     """For each output, whether anything reads it."""
+    named: Sequence[bool] = ()
+    """For each output of a stored node, whether it was asked for at all."""
 
     def copy(self) -> Call:
-        return Call(self.context, self.op_type, self.opset, [*self.inputs], {**self.attributes}, [*self.used])
+        return replace(self, inputs=[*self.inputs], attributes={**self.attributes}, used=[*self.used])
 
     def get(self, name: str, default: Any = None) -> Any:
         return self.attributes.get(name, defaults_of(self.op_type, self.opset).get(name, default))

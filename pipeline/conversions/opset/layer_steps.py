@@ -128,6 +128,12 @@ def _normalized(call: Call, mean: Value, variance: Value, shape: list[int] | Non
     return call.op("Add", call.op("Mul", unit, aligned(call[1])), aligned(call[2]))
 
 
+@up_to(7, "BatchNormalization")
+def _inference_by_one_output(call: Call) -> None:
+    if call.get("is_test") and not any(call.used[1:]):
+        call.used, call.named = call.used[:1], ()
+
+
 @up_to(9, "BatchNormalization")
 def _statistics_of_each_element(call: Call) -> Result:
     if call.pop("spatial") or call.rank(1) == 1:
@@ -140,9 +146,11 @@ def _statistics_of_each_element(call: Call) -> Result:
 @up_to(14, "BatchNormalization")
 def _training_by_attribute(call: Call) -> None:
     """More than one output used to mean training."""
-    if len(call.used) > 1:
+    if any(call.named[1:]):
         call.attributes["training_mode"] = 1
         call.used += [False] * (3 - len(call.used))
+    else:
+        del call.used[1:]
 
 
 @down_from(15, "BatchNormalization")

@@ -13,6 +13,7 @@ from onnx import TensorProto, ValueInfoProto
 
 from burnish.pipeline.conversions.opset import (  # noqa: F401
     arithmetic_steps,
+    einsum_steps,
     layer_steps,
     layout_steps,
     quantization_steps,
@@ -100,7 +101,15 @@ class Translator:
         inputs = [None if value.type is ABSENT else value for value in node.inputs]
         given = {each.name: node.op.attributes.get(each.name) for each in node.op.proto.attribute}
         used = [value.uses > 0 for value in node.outputs]
-        return Call(self, node.op.proto.op_type, opset, inputs, given, used)
+        return Call(
+            self,
+            node.op.proto.op_type,
+            opset,
+            inputs,
+            given,
+            used,
+            [value.name != "" for value in node.outputs],
+        )
 
     def value(self, operand: Operand) -> Value | None:
         if operand is None or isinstance(operand, Value):

@@ -274,3 +274,24 @@ def test_an_opset_without_known_schemas_is_refused_with_a_way_out():
     assert computed_in(converted(model, fp16=True, opset=13, verify=False).model, TensorProto.FLOAT16) == [
         "Relu"
     ]
+
+
+def test_the_report_names_the_values_nearest_to_overflow():
+    text = "g (float[2, 32] x) => (float[2, 32] y) { large = MatMul(x, big)  y = MatMul(large, small) }"
+    nearest = to_fp16(text, big=W * 1000, small=W / 1000).report.fidelity.nearest_overflow
+    assert list(nearest) == ["large", "y"]
+    assert 1000 < nearest["large"] < 10000
+
+
+def test_ranges_are_measured_in_the_branch_that_runs():
+    text = """g (float[2, 32] x) => (float[2, 32] y) <float least = {-1e4}> {
+        top = ReduceMax<keepdims = 0>(x)
+        always = Greater(top, least)
+        y = If(always) <
+            then_branch = a () => (float[2, 32] p) { huge = MatMul(x, big)  p = Tanh(huge) },
+            else_branch = b () => (float[2, 32] q) { q = MatMul(x, w) }
+        >
+    }"""
+    result = to_fp16(text, big=np.sign(W) * 5e4, w=W)
+    assert computed_in(result.model, TensorProto.FLOAT16) == ["MatMul"]
+    assert result.report.warnings[0].endswith("stay in float32: 'huge'")

@@ -306,3 +306,44 @@ def test_operators_that_changed_give_the_same_values(nodes, constants, source, t
     )
     assert opset(result) == target
     np.testing.assert_allclose(run(result, x=x)[0], run(model, x=x)[0], 1e-4, 1e-5, strict=True)
+
+
+@pytest.mark.parametrize(
+    "equation",
+    [
+        "i,j->ij",
+        "bij,bjk",
+        "bhid,bhjd->bhij",
+        "...ij,jk->...ki",
+        "abc,bcd->da",
+        "i,i",
+        "ab,bc,cd->ad",
+        "ab->b",
+    ],
+)
+def test_einsum_becomes_products(equation):
+    terms = equation.partition("->")[0].replace("...", "yz").split(",")
+    feed = {
+        f"x{slot}": normal(*(ord(label) % 3 + 2 for label in term), seed=slot)
+        for slot, term in enumerate(terms)
+    }
+    wanted = np.einsum(equation, *feed.values())
+    inputs = ", ".join(f"float[{', '.join(term)}] {name}" for name, term in zip(feed, terms, strict=True))
+    output = f"float{list(wanted.shape) or ''} y"
+    model = parse(
+        f'g ({inputs}) => ({output}) {{ y = Einsum<equation = "{equation}">({", ".join(feed)}) }}', 12
+    )
+    result = without_passes(model, opset=11, verify=False).model
+    np.testing.assert_allclose(run(result, **feed)[0], wanted, 1e-4, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("outputs", "source"),
+    [("y, a, b, c, d = BatchNormalization<is_test = 1>", 6), ('y, "", "" = BatchNormalization', 9)],
+)
+def test_an_old_batch_normalization_does_not_start_training(outputs, source):
+    model = parse(
+        f"g (float[2, 3] x) => (float[2, 3] y) {{ {outputs}(x, k, k, k, k) }}", source, k=np.ones(3, "f")
+    )
+    result = without_passes(model, opset=15, verify=False).model
+    np.testing.assert_allclose(run(result, x=normal(2, 3))[0], normal(2, 3), atol=1e-4)
