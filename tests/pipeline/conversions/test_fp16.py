@@ -5,6 +5,9 @@ from onnx import TensorProto, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 import burnish
+from burnish.pipeline.driver.float16 import derive_float16
+from burnish.pipeline.driver.job import Job
+from burnish.pipeline.options import Options
 from tests.pipeline.samples import (
     EXPORTED,
     converted,
@@ -276,9 +279,11 @@ def test_an_opset_without_known_schemas_is_refused_with_a_way_out():
     ]
 
 
-def test_the_report_names_the_values_nearest_to_overflow():
+def test_the_values_nearest_to_overflow_are_named(tmp_path):
     text = "g (float[2, 32] x) => (float[2, 32] y) { large = MatMul(x, big)  y = MatMul(large, small) }"
-    nearest = to_fp16(text, big=W * 1000, small=W / 1000).report.fidelity.nearest_overflow
+    onnx.save(parse(text, big=W * 1000, small=W / 1000), parent := tmp_path / "parent.onnx")
+    job = Job(parent, Options(fp16=True))
+    nearest = derive_float16(parent, job, job.layout(), tmp_path, judged=False).nearest_overflow
     assert list(nearest) == ["large", "y"]
     assert 1000 < nearest["large"] < 10000
 

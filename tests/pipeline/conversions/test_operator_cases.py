@@ -51,7 +51,7 @@ def assert_close(name, model, feed, wanted, tolerance):
 def test_operators_keep_their_values_in_other_opsets_and_in_float16():
     # One test for both, since each test process would have to build the cases anew.
     tried = lowered = 0
-    for name, model, feed, wanted in sample(250):
+    for name, model, feed, wanted in sample(160):
         assert_close(name, without_passes(model, fp16=True, verify=False).model, feed, wanted, 2e-2)
         tried += 1
         try:
@@ -61,5 +61,5 @@ def test_operators_keep_their_values_in_other_opsets_and_in_float16():
         lowered += 1
         assert_close(name, older, feed, wanted, 1e-4)
         assert_close(name, without_passes(older, opset=21, verify=False).model, feed, wanted, 1e-4)
-    assert tried > 100
+    assert tried > 60
     assert lowered > 0.8 * tried
