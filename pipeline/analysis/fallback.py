@@ -60,7 +60,7 @@ def _infer(node: Node, spell: Callable[[Dim], int | str | None]) -> list[TypePro
     types: dict[str, TypeProto] = {}
     data: dict[str, TensorProto] = {}
     for name, value in present.items():
-        dims = value.shape and [size if isinstance(size, int) else spell(size) for size in value.shape]
+        dims = None if value.shape is None else [d if isinstance(d, int) else spell(d) for d in value.shape]
         types[name] = helper.make_tensor_type_proto(value.type.elem_type, dims)
         if value.type.numbers is not None and value.type.fixed_shape is not None:
             data[name] = helper.make_tensor(

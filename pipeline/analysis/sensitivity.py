@@ -68,7 +68,9 @@ class Sensitivity:
         for node in others:
             self._owners.update((value, node) for graph in node.subgraphs for value in graph.inputs)
         for node in others:
-            if model.functions.get(node.op.function_key) is not None:
+            # A function that stays a call may hold any step, and an unreviewed step is still one.
+            is_unreviewed = node.op.kind.startswith("::") and node.op.proto.op_type in _SOURCES
+            if is_unreviewed or model.functions.get(node.op.function_key) is not None:
                 self._spread([(value, STEP | SIGN) for value in node.inputs])
         self.add_nodes(model.nodes)
 

@@ -86,12 +86,12 @@ def remove_zero_initial_states(node: Node, build: Builder) -> list[Value] | None
     if None not in inputs:
         return None
     successor = build.like(node, *inputs).producer
-    return successor and successor.outputs
+    return None if successor is None else successor.outputs
 
 
 def _is_zeros(value: Value, depth: int = _MAX_MOVES) -> bool:
     if (node := value.producer) is None or not depth:
-        return uniform(value) == 0
+        return bool(uniform(value) == 0)
     if node.op.kind == "ConstantOfShape":
         return bool(fill_value(node) == 0)
     if node.op.kind == "Concat":
