@@ -42,7 +42,7 @@ def loop_types(node: Node, results_of: BodyInference) -> list[TensorType]:
     # Before opset 9, a Scan has a batch axis.
     if len(body.inputs) != len(node.inputs) or len(states) > len(node.outputs) or node.op.version < 9:
         return [tensor_type(value.type.elem_type) for value in body.outputs[is_loop:]]
-    counters = [tensor_type(0)] * (2 * is_loop)
+    counters = [*map(_counter, body.header.input[: 2 * is_loop])]
     slices, length = _scanned_slices(node, scanned)
     for _ in range(_MAX_ITERATIONS):
         results = results_of(body, [*counters, *states, *slices])[is_loop:]
@@ -51,6 +51,13 @@ def loop_types(node: Node, results_of: BodyInference) -> list[TensorType]:
             return states + _stacked(node, results[len(states) :], length)
         states = joined
     return [tensor_type(result.elem_type) for result in results]
+
+
+def _counter(port: ValueInfoProto) -> TensorType:
+    """The iteration number or the condition, which onnxruntime passes with the rank that is declared."""
+    tensor = port.type.tensor_type
+    has_rank = tensor.HasField("shape") and len(tensor.shape.dim) <= 1
+    return tensor_type(tensor.elem_type, [1] * len(tensor.shape.dim) if has_rank else None)
 
 
 def _lasting(known: TensorType) -> TensorType:

@@ -39,7 +39,10 @@ class FailingGraphs:
         kind = node.op.kind
         if kind == "If":
             return all(branch in self for branch in node.subgraphs)
-        if kind not in _READ_DATA and not (kind in _READ_ARGUMENTS and _has_known_arguments(node)):
+        if kind in ("Div", "Mod") and 0 in (node.inputs[1].type.numbers or ()) and node.inputs[1].constant:
+            return True
+        data_count = 0 if kind in ("ConstantOfShape", "Range") else 1 if kind in _READ_ARGUMENTS else None
+        if kind not in _READ_DATA and (data_count is None or not _are_known(node.inputs[data_count:])):
             return False
         key = node.op, *[value.type for value in node.inputs]
         if (verdict := self._verdicts.get(key)) is None:
@@ -54,8 +57,8 @@ class FailingGraphs:
         return len(arrays) == len(samples) and self._runtime.run(node, arrays) is None
 
 
-def _has_known_arguments(node: Node) -> bool:
-    return all(value.constant is not None or value.type is ABSENT for value in node.inputs[1:])
+def _are_known(arguments: list[Value]) -> bool:
+    return all(value.constant is not None or value.type is ABSENT for value in arguments)
 
 
 def _sample(value: Value, dynamic_size: int) -> Array | None:

@@ -2,10 +2,13 @@
 
 from collections import Counter
 
+import numpy as np
+
 from burnish.pipeline.analysis.failures import FailingGraphs
 from burnish.pipeline.graph.model import Model
 from burnish.pipeline.graph.nodes import Graph, Node, Value
 from burnish.pipeline.graph.operator import signature, standard_domain
+from burnish.pipeline.graph.types import DTYPES
 from burnish.pipeline.io.read.functions import Function, Functions
 from burnish.pipeline.passes import inlining
 from burnish.pipeline.passes.builder import Builder
@@ -55,14 +58,21 @@ def remove_failing_branches(graph: Graph, build: Builder) -> None:
         working = [subgraph for subgraph in node.subgraphs if subgraph not in failing]
         if len(working) != len(node.subgraphs) - 1:
             continue
-        results = _inline_branch(node, working[0], build) if working else _without_iterations(node)
+        results = _inline_branch(node, working[0], build) if working else _without_iterations(node, build)
         for old, new in zip(node.outputs, results or (), strict=False):
             build.replace(old, new)
 
 
-def _without_iterations(loop: Node) -> list[Value] | None:
-    states = loop.inputs[2:]
-    return None if any(value.uses for value in loop.outputs[len(states) :]) else states
+def _without_iterations(loop: Node, build: Builder) -> list[Value] | None:
+    """The initial states, and an empty tensor for each stacked output, if its shape is declared in full."""
+    results = loop.inputs[2:]
+    for port in loop.subgraphs[0].header.output[1 + len(results) :]:
+        tensor = port.type.tensor_type
+        shape = [dim.dim_value for dim in tensor.shape.dim]
+        if tensor.elem_type not in DTYPES or not tensor.HasField("shape") or min(shape, default=1) < 1:
+            return None
+        results.append(build.constant(np.empty([0, *shape], DTYPES[tensor.elem_type])))
+    return results
 
 
 @graph_pass(early=True)

@@ -11,7 +11,9 @@ def remove_identity(node: Node, build: Builder) -> Value | None:
     """Removes an Identity, unless a graph output needs it to keep its name."""
     source, graph = node.inputs[0], node.graph
     if graph.is_output(node.output):
-        is_free = source.producer.graph is graph if source.producer else source.constant is not None
+        # Before IR version 4 an initializer cannot be an output, nor before opset 9 every Constant.
+        is_constant = source.constant is not None and (build.model.header.ir_version >= 4 or build.opset >= 9)
+        is_free = source.producer.graph is graph if source.producer else is_constant
         if not is_free or graph.is_output(source) or (source.producer is None and graph.parent is not None):
             return None
     if source.constant is not None and source.uses > 1 and is_quantized_weight(node.output):

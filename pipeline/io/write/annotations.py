@@ -74,3 +74,17 @@ def _contradicts(declared: TypeProto, derived: TensorType) -> bool:
         dim.HasField("dim_value") and dim.dim_value != size and not sizes.is_opaque(size)
         for dim, size in zip(dims, derived.shape, strict=True)
     )
+
+
+def has_negative_sizes(graph: Graph) -> bool:
+    return any(dim.dim_value < 0 for port in graph.header.input for dim in port.type.tensor_type.shape.dim)
+
+
+def clear_negative_sizes(graph: Graph) -> None:
+    """Declare a size of -1 as unknown, which is what runtimes take it for."""
+    annotations = {name: parse(ValueInfoProto, encoded) for name, encoded in graph.value_info.items()}
+    for port in (*graph.header.input, *graph.header.output, *annotations.values()):
+        for dim in port.type.tensor_type.shape.dim:
+            if dim.dim_value < 0:
+                dim.ClearField("dim_value")
+    graph.value_info = {name: memoryview(each.SerializeToString()) for name, each in annotations.items()}

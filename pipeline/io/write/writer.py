@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from operator import attrgetter
 
 import numpy as np
-from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, helper
+from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, checker, helper, shape_inference
 
 from burnish import kernels
 from burnish.pipeline.errors import ConversionError
@@ -20,9 +20,14 @@ from burnish.pipeline.io.read.ordering import Dependencies
 from burnish.pipeline.io.read.stored import StoredModel
 from burnish.pipeline.io.read.tensors import read_tensor
 from burnish.pipeline.io.wire import tags
-from burnish.pipeline.io.wire.chunks import Chunk, inline_tensor, nested
+from burnish.pipeline.io.wire.chunks import Chunk, inline_tensor, nested, stream
 from burnish.pipeline.io.wire.fields import Ints, Span, field, prefix
-from burnish.pipeline.io.write.annotations import correct_output_shapes, value_infos
+from burnish.pipeline.io.write.annotations import (
+    clear_negative_sizes,
+    correct_output_shapes,
+    has_negative_sizes,
+    value_infos,
+)
 from burnish.pipeline.io.write.naming import fits_constant_node, settle_names
 from burnish.pipeline.io.write.reorder import Reorderer
 from burnish.pipeline.options import Order
@@ -32,6 +37,8 @@ Placements = dict[Tensor, list[tuple[str, str]]]
 
 _RECORDS_PER_CHUNK = 1024
 """Until they are joined, records take several times the memory of their bytes."""
+_ARGUMENT_BYTES = 1024
+"""onnx's inference reads the elements of shapes and axes, but of no larger tensor."""
 _SHORT = 128
 _INPUT_PREFIXES = [bytes([tags.NODE_INPUT, length]) for length in range(_SHORT)]
 _OUTPUT_PREFIXES = [bytes([tags.NODE_OUTPUT, length]) for length in range(_SHORT)]
@@ -53,6 +60,21 @@ class Writer:
         self.levels: dict[Graph, Ints] = {}
         self._arrange(model.graph)
         self._weights = self._place_weights()
+        # onnx computes with a declared -1 as a number, wherever a rewrite lets it follow the shapes.
+        if has_negative_sizes(model.graph) and not self._passes_onnx_inference():
+            for graph in self._graphs:
+                clear_negative_sizes(graph)
+
+    def _passes_onnx_inference(self) -> bool:
+        weights = [
+            tensor for tensor in self.tensors() if tensor.nbytes > _ARGUMENT_BYTES and tensor.has_payload
+        ]
+        outline = self.encode({tensor: [("location", "unread")] for tensor in weights})
+        try:
+            shape_inference.infer_shapes(b"".join(stream(outline)), strict_mode=True)
+        except (shape_inference.InferenceError, checker.ValidationError):
+            return False
+        return True
 
     def tensors(self) -> Iterator[Tensor]:
         """The initializers of all graphs."""

@@ -139,3 +139,10 @@ def test_the_stacked_output_of_a_loop_can_be_cut_out():
     result = converted(model, verify=False, outputs=["last", "stacked"]).model
     assert [sizes(port) for port in result.graph.output] == [[3], [0, 3]]
     assert run(result, x=normal(3), count=np.array(0))[1].shape == (0, 3)
+
+
+@pytest.mark.parametrize(("last", "declared"), [("Relu(a)", -1), ("Concat<axis = 0>(a, a)", 0)])
+def test_a_size_of_minus_one_is_kept_unless_onnx_would_compute_with_it(last, declared):
+    model = parse(f"g (float[-1, 4] x) => (float[-1, 4] y) {{ s = Shape(x) a = Reshape(x, s) y = {last} }}")
+    result = converted(model, verify=False).model.graph
+    assert sizes(result.input[0]) == sizes(result.output[0]) == [declared, 4]
