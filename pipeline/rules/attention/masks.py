@@ -1,6 +1,7 @@
 """One additive mask in the place of all that masks and shifts the scores of a block."""
 
 import numpy as np
+from onnx import numpy_helper
 
 from burnish.pipeline.graph import sizes
 from burnish.pipeline.graph.nodes import Value
@@ -8,11 +9,12 @@ from burnish.pipeline.graph.sizes import Dim
 from burnish.pipeline.graph.types import DTYPES, FLOAT16, Array, Shape
 from burnish.pipeline.passes.builder import Builder
 from burnish.pipeline.passes.definition import NoFusionError
-from burnish.pipeline.rules.attention.block import HIDING, Block, Term, may_be_lowest
+from burnish.pipeline.rules.attention.block import HIDING, PRODUCTS, Block, Term, may_be_lowest
 from burnish.pipeline.rules.patterns import scalar
 
 _ABSORBING = -1e30
 """Adding a score to a float32 this low changes nothing, so adding it is the same as filling it in."""
+_MAX_SEARCHED = 64
 
 
 class MaskBuilder:
@@ -90,3 +92,21 @@ class MaskBuilder:
         if sizes.product(wanted.values()) != batch * heads:
             raise NoFusionError("the batch sizes of its mask and its scores are not known to be equal")
         return shapes.reshape(shapes.expand(value, wanted), (batch, heads, *shape[-2:]))
+
+
+def holds_infinity(mask: Value) -> bool:
+    """Whether a mask is put together from a constant with -inf in it."""
+    pending, seen = [mask], {mask}
+    while pending and len(seen) < _MAX_SEARCHED:
+        value = pending.pop()
+        if (array := value.array) is not None and np.isneginf(array).any():
+            return True
+        if (node := value.producer) is None or node.kind in PRODUCTS:
+            continue
+        fill = node.attribute("value") if node.kind == "ConstantOfShape" else None
+        if fill is not None and np.isneginf(numpy_helper.to_array(fill)).any():
+            return True
+        sources = {each for each in node.inputs if each.type.elem_type == mask.type.elem_type} - seen
+        seen |= sources
+        pending += (each for each in dict.fromkeys(node.inputs) if each in sources)
+    return False

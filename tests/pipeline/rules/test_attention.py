@@ -140,6 +140,9 @@ FUSED = {
     "a mask clamped at the lowest float": block(
         f"m = Where(c, 0.0, {LOWEST})\nsum = Add(raw, m)\ns = Max(sum, {LOWEST})", ", bool[a, b] c"
     ),
+    "-inf filled in, so that a hidden row is NaN": block(
+        f"low = {MINUS_INFINITY}\ns = Where(c, raw, low)", ", bool[a, b] c"
+    ),
     "the maximum taken off": block("top = ReduceMax(raw, [-1])\ns = Sub(raw, top)"),
     "the weights as an output": block(weights="y2 = Softmax(s)\nw = Identity(y2)"),
     "the weights read before the values meet them": block(weights="w = Softmax(s)\ny0 = ReduceMean(w, [1])"),
