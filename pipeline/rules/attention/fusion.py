@@ -12,9 +12,8 @@ from burnish.pipeline.passes.matcher import require_fusible
 from burnish.pipeline.rules.attention.arrangement import Inputs, arrange, restored
 from burnish.pipeline.rules.attention.block import Block
 from burnish.pipeline.rules.attention.guards import unless_empty
-from burnish.pipeline.rules.attention.masks import holds_infinity
+from burnish.pipeline.rules.attention.masks import lost_rows
 from burnish.pipeline.rules.attention.scheduling import delay
-from burnish.pipeline.rules.patterns import with_axes
 from burnish.pipeline.rules.views import transposed
 
 _SWAP_HEADS = (0, 2, 1, 3)
@@ -31,17 +30,8 @@ def fuse(block: Block, build: Builder) -> None:
     build.anchor = block.result
     inputs = arrange(block, build, avoids_lowest=is_standard)
     result, *weights = (_attention if is_standard else _multi_head)(block, inputs, build)
-    if (
-        is_standard
-        and inputs.mask is not None
-        and not block.zeroes_masked_rows
-        and holds_infinity(inputs.mask)
-    ):
-        # Attention gives zeros for a row that is all -inf, and a Softmax gives NaN. So does -inf - -inf.
-        highest = with_axes(build, "ReduceMax", inputs.mask, [-1], keepdims=1)
-        result, *weights = (
-            build.op("Add", each, build.op("Sub", highest, highest)) for each in (result, *weights)
-        )
+    if is_standard and not block.zeroes_masked_rows and (lost := lost_rows(inputs.mask, build)):
+        result, *weights = (build.op("Add", each, lost) for each in (result, *weights))
     if block.value.scale != 1:
         result = build.op("Mul", result, build.constant(block.value.scale, DTYPES[result.type.elem_type]))
     result = restored(block, result, (*block.frames[-1][:-1], block.value.shape[-1]))

@@ -94,7 +94,16 @@ class MaskBuilder:
         return shapes.reshape(shapes.expand(value, wanted), (batch, heads, *shape[-2:]))
 
 
-def holds_infinity(mask: Value) -> bool:
+def lost_rows(mask: Value | None, build: Builder) -> Value | None:
+    """NaN for each row that is all -inf, and else 0. A Softmax gives NaN there, and Attention zeros."""
+    if mask is None or not _holds_infinity(mask):
+        return None
+    # Spread over the keys again, so that a row without any sums to 0.
+    highest = build.op("Max", mask, build.op("ReduceMax", mask, [-1]))
+    return build.op("ReduceSum", build.op("Sub", highest, highest), [-1])
+
+
+def _holds_infinity(mask: Value) -> bool:
     """Whether a mask is put together from a constant with -inf in it."""
     pending, seen = [mask], {mask}
     while pending and len(seen) < _MAX_SEARCHED:
