@@ -232,6 +232,8 @@ def main() -> None:
     causes = {job["name"]: job["cause"] for job in jobs if job["state"] != "done"}
     for name, cause in causes.items():
         print(f"{name}: {cause.splitlines()[0]}", file=sys.stderr)
+    for name in strays:
+        print(f"{name}: a stray object", file=sys.stderr)
     as_planned = causes.keys() == sources.keys() - set(good) and all(
         re.search(POISON[name.partition("/")[2]], cause) for name, cause in causes.items()
     )

@@ -26,7 +26,7 @@ def present(figures: Figures) -> Findings:
         "SIGKILLs": "{engine_faults} of engines, {worker_faults} of workers, {redis_faults} of Redis, "
         "{store_faults} of the store",
         "Failovers through Sentinel": "{failover_faults}",
-        "The store's link": "16 Mbit/s, with {busy_faults} spells of 503 for 3 s",
+        "The store's link": "16 Mbit/s; spells of 503 for 3 s: {busy_faults}",
         "Jobs that a worker with a wrong key handed back": "{handed_back}",
         "Done": "{done}",
         "Failed, of {poisonous} poisonous jobs": "{failed}",
