@@ -5,6 +5,8 @@ import re
 import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any, Self
@@ -53,7 +55,7 @@ class Session:
         if edits and isinstance(model, Path):
             model = ModelFile(model)
         try:
-            self._session = _load(model, edits, _settings(threads, optimized=optimized))
+            self._session = _load(model, edits, partial(_settings, threads, optimized=optimized))
         except Exception as error:  # onnxruntime's errors have no common base.
             raise as_failure(error) from None
         self.limit = RUN_SECONDS
@@ -147,18 +149,22 @@ def _settings(threads: int | None, *, optimized: bool) -> ort.SessionOptions:
 
 
 def _load(
-    model: Path | ModelFile, edits: Sequence[Edit], settings: ort.SessionOptions
+    model: Path | ModelFile, edits: Sequence[Edit], settings: Callable[[], ort.SessionOptions]
 ) -> ort.InferenceSession:
-    source: str | bytes
+    start = partial(ort.InferenceSession, providers=["CPUExecutionProvider"], enable_fallback=False)
     if isinstance(model, Path):
-        source = str(model)
-    elif edits or model.maps_weights:
-        source = _edited(model, edits) if edits else model.encoded
-        folder = str(model.folder)
-        settings.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
-    else:
-        source = str(model.path)
-    return ort.InferenceSession(source, settings, providers=["CPUExecutionProvider"], enable_fallback=False)
+        return start(str(model), settings())
+    mapping = settings()
+    mapping.add_session_config_entry(
+        "session.model_external_initializers_file_folder_path", str(model.folder)
+    )
+    if edits:
+        return start(_edited(model, edits), mapping)
+    if model.maps_weights:
+        # If this fails, only the file itself can say whether the model loads.
+        with suppress(Exception):
+            return start(model.encoded, mapping)
+    return start(str(model.path), settings())
 
 
 def _edited(model: ModelFile, edits: Sequence[Edit]) -> bytes:

@@ -34,11 +34,6 @@ _SHARE_FOR_TINY_VALUES = 0.04
 _NARROW_FLOATS = {TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16}
 
 
-class _ResultFailedError(Exception):
-    def __init__(self, error: RuntimeFailureError, trial: Trial | None) -> None:
-        self.error, self.trial = error, trial
-
-
 class Verifier:
     """Checks any number of results against one original, with one model in memory at a time.
 
@@ -91,14 +86,6 @@ class Verifier:
         verdict = Verdict(notes=list(self.passed_over))
         try:
             self._judge(result, verdict, thorough=thorough)
-        except _ResultFailedError as failed:
-            error, unknown = failed.error, self._foreign or self._options.opset is not None
-            if isinstance(error, OutOfMemoryError) or (isinstance(error, UnknownOpsetError) and unknown):
-                verdict.obstacle = f"the result cannot be run: {error}"
-            else:
-                what = f"run on {failed.trial}" if failed.trial else "loaded"
-                verdict.failed_trial = failed.trial
-                verdict.failure = f"the result cannot be {what}, though the original can: {error}"
         except RuntimeFailureError as error:
             verdict.obstacle = f"the original cannot be run: {error}"
         except MemoryError:
@@ -127,16 +114,8 @@ class Verifier:
         return max((Scale.of(each).largest for each in values if is_float(each)), default=0)
 
     def _judge(self, result: Path, verdict: Verdict, *, thorough: bool) -> None:
-        by_key, rows = False, {}
-        if self.original.random_keys or (
-            any(port.table for port in self.original.ports) and not self._float16
-        ):
-            file = ModelFile(result)
-            model = file.proto()
-            by_key = bool(self.original.random_keys) and random_keys(model) <= self.original.random_keys
-            rows = {} if self._float16 else changed_rows(self.original, file, model)
-            del file, model
-        baseline = self._baseline(by_key)
+        keys = self.original.random_keys
+        baseline = self._baseline(by_key=bool(keys) and random_keys(ModelFile(result).proto()) <= keys)
         if baseline.obstacle:
             verdict.obstacle = (
                 f"no usable inputs were found (give some with --verify-inputs): {baseline.obstacle}"
@@ -144,7 +123,8 @@ class Verifier:
         compare = partial(self._compare, result, baseline, verdict, thorough=thorough)
         compare(baseline.trials)
         typical = next((trial.recipe for trial in baseline.trials if trial.recipe), None)
-        if rows and typical and not verdict.mismatch:
+        agrees = verdict.findings and not verdict.mismatch
+        if typical and agrees and not self._float16 and (rows := changed_rows(self.original, result)):
             directed = replace(typical, scenario=scenarios.CHANGED_ROWS)
             compare(baseline.series(replace(directed, rows={name: each}) for name, each in rows.items()))
         for style in (Style.FAINT, Style.SMALL):
@@ -158,7 +138,7 @@ class Verifier:
                 verdict.findings = [finding for finding in verdict.findings if finding.trial not in doubts]
                 compare(calmer)
 
-    def _baseline(self, by_key: bool) -> Baseline:
+    def _baseline(self, *, by_key: bool) -> Baseline:
         if by_key not in self._baselines:
             try:
                 baseline = Baseline(
@@ -180,10 +160,12 @@ class Verifier:
         seeding = baseline.seeding()
         if self._float16:
             # The file itself must load and run, but only forced rounding shows what a GPU will compute.
-            list(self._run(result, seeding, baseline, series[:1]))
+            list(self._run(result, seeding, baseline, verdict, series[:1]))
             seeding = [*seeding, force_rounding]
-        findings = list(self._run(result, seeding, baseline, series))
-        verdict.findings += findings
+        findings = []
+        for finding in () if verdict.failure else self._run(result, seeding, baseline, verdict, series):
+            findings.append(finding)
+            verdict.findings.append(finding)
         if self._options.atol is not None:
             return
         open_trials = list(dict.fromkeys(each.trial for each in findings if each.standing == Standing.WRONG))
@@ -194,25 +176,34 @@ class Verifier:
                 return
 
     def _run(
-        self, result: Path, edits: list[Edit], baseline: Baseline, series: list[Trial]
+        self, result: Path, edits: list[Edit], baseline: Baseline, verdict: Verdict, series: list[Trial]
     ) -> Iterator[Finding]:
-        trial = None
+        """A failure goes into the verdict."""
         try:
-            with Session(result, edits) as session:
-                session.limit = max(LEAST_RESULT_SECONDS, _SLOWEST_RESULT * baseline.longest_run)
-                for trial in series:
-                    feed = trial.feed()
-                    outputs = session.run(session.narrowed(feed) if self._float16 else feed)
-                    del feed
-                    for name in trial.contents:
-                        difference = Difference(Kind.TYPE, "is missing from the result")
-                        if name in outputs:
-                            difference = self.difference(trial, name, trial.output(name), outputs[name])
-                        standing = Standing.WRONG if difference.kind else Standing.AGREES
-                        yield Finding(trial, name, difference, standing)
-                    del outputs
+            session = Session(result, edits)
         except RuntimeFailureError as error:
-            raise _ResultFailedError(error, trial) from None
+            may_be_newer = self._foreign or self._options.opset is not None
+            if isinstance(error, OutOfMemoryError) or (isinstance(error, UnknownOpsetError) and may_be_newer):
+                verdict.obstacle = f"the result cannot be loaded: {error}"
+            else:
+                verdict.failure = f"the result cannot be loaded, though the original can: {error}"
+            return
+        with session:
+            session.limit = max(LEAST_RESULT_SECONDS, _SLOWEST_RESULT * baseline.longest_run)
+            for trial in series:
+                try:
+                    outputs = session.run(session.narrowed(trial.feed()) if self._float16 else trial.feed())
+                except RuntimeFailureError as error:
+                    verdict.failure = f"the result cannot be run on {trial}, though the original can: {error}"
+                    verdict.failed_trial = trial
+                    return
+                for name in trial.contents:
+                    difference = Difference(Kind.TYPE, "is missing from the result")
+                    if name in outputs:
+                        difference = self.difference(trial, name, trial.output(name), outputs.pop(name))
+                    yield Finding(
+                        trial, name, difference, Standing.WRONG if difference.kind else Standing.AGREES
+                    )
 
     def _explain(self, findings: list[Finding], baseline: Baseline, series: list[Trial]) -> None:
         """Excuse each difference that the original shows too, when it is disturbed."""

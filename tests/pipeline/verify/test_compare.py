@@ -78,3 +78,10 @@ def test_a_name_for_two_sizes_is_distrusted_and_no_pass_is_left_out(save):
     assert all("were not taken to be equal" in warning for warning in result.report.warnings)
     assert "Sub" in [node.op_type for node in result.model.graph.node]
     assert result.model.graph.input == onnx.load(save(graph)).graph.input
+
+
+def test_outputs_are_reported_up_to_the_inputs_on_which_the_result_fails(save):
+    a = TWO_OUTPUTS.format(1)
+    comparison = burnish.compare(save(a), save(a.replace("batch", "2")))
+    assert comparison.reason.startswith("the result cannot be run on generated inputs with awkward sizes")
+    assert (comparison.status, [output.agrees for output in comparison.outputs]) == ("mismatch", [True, True])
