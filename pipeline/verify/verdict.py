@@ -74,6 +74,9 @@ class Verdict:
     def having(self, standing: Standing) -> list[Finding]:
         return [finding for finding in self.findings if finding.standing == standing]
 
+    def trials_having(self, standing: Standing) -> list[Trial]:
+        return list(dict.fromkeys(finding.trial for finding in self.having(standing)))
+
     @property
     def mismatch(self) -> str | None:
         return next(map(str, self.having(Standing.WRONG)), self.failure)

@@ -1,6 +1,6 @@
 """Says whether a result computes what its original does."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path, PurePath
@@ -127,16 +127,10 @@ class Verifier:
         if typical and agrees and not self._float16 and (rows := changed_rows(self.original, result)):
             directed = replace(typical, scenario=scenarios.CHANGED_ROWS)
             compare(baseline.series(replace(directed, rows={name: each}) for name, each in rows.items()))
-        for style in (Style.FAINT, Style.SMALL):
-            doubts = {finding.trial: finding for finding in verdict.having(Standing.DOUBTFUL)}
-            if not doubts or verdict.mismatch or not all(trial.recipe for trial in doubts):
-                break
-            # Far from what it was trained on, a model can blow rounding errors up until no comparison holds.
-            calmer = baseline.redrawn(tuple(doubts), style)
-            if len(calmer) == len(doubts) and not any(trial.is_spoilt() for trial in calmer):
-                verdict.notes.append(f"inputs were drawn again, because {next(iter(doubts.values()))}")
-                verdict.findings = [finding for finding in verdict.findings if finding.trial not in doubts]
-                compare(calmer)
+        doubts = verdict.trials_having(Standing.DOUBTFUL)
+        # If smaller values do not help the first trial, the others need not be tried.
+        if all(trial.recipe for trial in doubts) and _redraw(doubts[:1], baseline, verdict, compare):
+            _redraw(doubts[1:], baseline, verdict, compare)
 
     def _baseline(self, *, by_key: bool) -> Baseline:
         if by_key not in self._baselines:
@@ -168,7 +162,7 @@ class Verifier:
             verdict.findings.append(finding)
         if self._options.atol is not None:
             return
-        open_trials = list(dict.fromkeys(each.trial for each in findings if each.standing == Standing.WRONG))
+        open_trials = verdict.trials_having(Standing.WRONG)
         # One trial mostly settles a real fault, so the others wait for it.
         for trials in (open_trials[:1], open_trials[1:]):
             self._explain([finding for finding in findings if finding.trial in trials], baseline, series)
@@ -222,3 +216,23 @@ class Verifier:
                     slight = noise.is_slight(finding.difference) and not probe.draw
                     finding.standing = Standing.WIDENED if slight else Standing.DOUBTFUL
                     finding.cause = probe.cause
+
+
+def _redraw(
+    trials: list[Trial], baseline: Baseline, verdict: Verdict, compare: Callable[[list[Trial]], None]
+) -> bool:
+    """Replace doubtful trials by calmer ones, and say whether that settled them.
+
+    Far from what it was trained on, a model can blow rounding errors up until no comparison holds.
+    """
+    for style in (Style.FAINT, Style.SMALL):
+        if not trials or verdict.mismatch:
+            break
+        calmer = baseline.redrawn(tuple(trials), style)
+        if len(calmer) == len(trials) and not any(trial.is_spoilt() for trial in calmer):
+            doubt = next(each for each in verdict.having(Standing.DOUBTFUL) if each.trial in trials)
+            verdict.notes.append(f"inputs were drawn again, because {doubt}")
+            verdict.findings = [finding for finding in verdict.findings if finding.trial not in trials]
+            compare(calmer)
+            trials = [trial for trial in verdict.trials_having(Standing.DOUBTFUL) if trial in calmer]
+    return not trials
