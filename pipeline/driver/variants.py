@@ -10,6 +10,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Self
 
+from threadpoolctl import threadpool_limits
+
 from burnish.pipeline.driver.float16 import derive_float16
 from burnish.pipeline.driver.job import Job
 from burnish.pipeline.errors import ConversionError
@@ -23,17 +25,17 @@ from burnish.pipeline.quantize.fidelity import Reference
 from burnish.pipeline.quantize.layers import Opened, opened
 from burnish.pipeline.quantize.precision import Precision
 from burnish.pipeline.quantize.schemes import allocate
+from burnish.pipeline.quantize.solving.backend import is_gpu_failure
 from burnish.pipeline.quantize.writing.model import write_quantized
 from burnish.pipeline.report.fidelity import Fidelity, KeptLayer
 from burnish.pipeline.report.verification import Verification
-from burnish.pipeline.threads import blas_threads
 from burnish.pipeline.timing import Stopwatch
 from burnish.pipeline.verify.feeds import NoInputsError
 from burnish.pipeline.verify.runtime import RuntimeFailureError
 
 _MOST_KEPT_LISTED = 200
 _MARGIN = 0.95
-"""Aiming a little below --max-error usually saves a round."""
+"""Aiming a little below --max-error usually saves a round. Each further round aims lower."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ class VariantMaker:
         self._job = job
         self._folder = folder
         self._cleanup = ExitStack()
-        self._references: dict[int, Reference] = {}
+        self._references: dict[InputSet, Reference] = {}
 
     def close(self) -> None:
         """Delete what the variants shared. The variants themselves stay."""
@@ -70,13 +72,15 @@ class VariantMaker:
         try:
             if variant == "fp16":
                 return self._make_float16(stopwatch, layout)
-            return self._make_quantized(variant, stopwatch, layout)
+            # Several layers are solved at once instead, which keeps the bytes independent of the threads.
+            with threadpool_limits(1, user_api="blas"):
+                return self._make_quantized(variant, stopwatch, layout)
         except RuntimeFailureError as error:
             raise ConversionError(f"onnxruntime failed to run its parent: {error}") from None
 
     def _make_float16(self, stopwatch: Stopwatch, layout: Layout) -> Derived:
         with stopwatch.stage("derive"):
-            derived = self._halved(self._parent, self._job, layout)
+            derived = self._halved(self._parent, layout, judged=True)
         if self._job.options.fp16 and not self._job.options.verify:
             return derived
         with stopwatch.stage("measure"):
@@ -86,24 +90,34 @@ class VariantMaker:
         return derived
 
     def _make_quantized(self, variant: Variant, stopwatch: Stopwatch, layout: Layout) -> Derived:
-        with blas_threads():
-            with stopwatch.stage("calibrate"):
-                calibrated = self._calibrated
-                allocation = allocate(
-                    "int8" if variant == "int8" else "q4", calibrated, self._job.options.target
-                )
-            while True:
-                with stopwatch.stage("derive"):
-                    derived = self._quantized(variant, allocation, layout)
-                with stopwatch.stage("measure"):
-                    derived = self._measured(derived, variant)
-                if self._is_good_enough(derived):
-                    return derived
-                shutil.rmtree(derived.written.staged.path.parent)
-                if (error := derived.fidelity.error) and (limit := self._job.options.max_error):
-                    allocation.reduce_error(_MARGIN * limit / error)
-                if not error or not any(choice.can_rise for choice in allocation.choices):
-                    raise self._missed(derived)
+        try:
+            return self._search(variant, stopwatch, layout)
+        except Exception as error:
+            if not is_gpu_failure(error):
+                raise
+            failure = f"the GPU failed ({type(error).__name__})"
+            if self._job.device == "cuda":
+                raise ConversionError(f"{failure}: {error}") from error
+        self._calibrated.move_to_cpu()
+        return self._search(variant, stopwatch, layout).adding({}, [f"{failure}, so the CPU took over"])
+
+    def _search(self, variant: Variant, stopwatch: Stopwatch, layout: Layout) -> Derived:
+        """Quantize, and raise the precision of layers for as long as --max-error is missed."""
+        options, margin = self._job.options, _MARGIN
+        with stopwatch.stage("calibrate"):
+            allocation = allocate("int8" if variant == "int8" else "q4", self._calibrated, options.target)
+        while True:
+            with stopwatch.stage("derive"):
+                derived = self._quantized(variant, allocation, layout)
+            with stopwatch.stage("measure"):
+                derived = self._measured(derived, variant)
+            if self._is_good_enough(derived):
+                return derived
+            shutil.rmtree(derived.written.staged.path.parent)
+            error, limit = derived.fidelity.error, options.max_error
+            if not (error and limit and allocation.reduce_error(margin * limit / error)):
+                raise self._missed(derived)
+            margin *= margin
 
     def _is_good_enough(self, derived: Derived) -> bool:
         limit, error = self._job.options.max_error, derived.fidelity.error
@@ -142,9 +156,10 @@ class VariantMaker:
             inputs = None
         return Calibrated(self._stored, self._source, inputs, self._job.device, self._scratch)
 
-    def _halved(self, parent: Path, job: Job, layout: Layout) -> Derived:
-        result = derive_float16(parent, job, layout, self._folder)
-        return Derived(result.written, Fidelity(), result.warnings, result.verdict)
+    def _halved(self, parent: Path, layout: Layout, *, judged: bool) -> Derived:
+        result = derive_float16(parent, self._job, layout, self._folder, judged=judged)
+        fidelity = Fidelity(nearest_overflow=result.nearest_overflow)
+        return Derived(result.written, fidelity, result.warnings, result.verdict)
 
     def _quantized(self, variant: Variant, allocation: Allocation, layout: Layout) -> Derived:
         job, calibrated = self._job, self._calibrated
@@ -155,9 +170,7 @@ class VariantMaker:
         )
         derived = Derived(written, Fidelity(), [])
         if variant == "q4f16":
-            # Its fidelity is measured instead.
-            unverified = replace(job, options=job.options.model_copy(update={"verify": False}))
-            derived = self._halved(written.staged.path, unverified, layout)
+            derived = self._halved(written.staged.path, layout, judged=False)
             shutil.rmtree(written.staged.path.parent)
         unfit = [
             KeptLayer(name=name, precision=Precision.FLOAT.value, reason=why)
@@ -178,9 +191,9 @@ class VariantMaker:
             inputs = self._inputs.without_calibration if variant == "fp16" else self._inputs.held_out
         except NoInputsError as error:
             return derived.adding({}, [f"its error was not measured, since {error}"])
-        if id(inputs) not in self._references:
-            self._references[id(inputs)] = Reference(self._parent, inputs, self._scratch)
-        outputs = self._references[id(inputs)].measure(derived.written.staged.path, self._job.options)
+        if inputs not in self._references:
+            self._references[inputs] = Reference(self._parent, inputs, self._scratch)
+        outputs = self._references[inputs].measure(derived.written.staged.path)
         errors = [output.error for output in outputs if output.error is not None]
         measured = {"error": max(errors, default=None), "outputs": outputs, "measured_on": inputs.described()}
         warnings = [

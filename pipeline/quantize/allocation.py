@@ -71,8 +71,9 @@ class Allocation:
     def spend(self, budget: Cost) -> None:
         """Take the steps that gain most for their cost, as far as the budget goes."""
         left = Cost(*(most - used for most, used in zip(budget, self.total_cost(), strict=True)))
-        worth_listing = [choice for choice in self.choices if choice.precision is not Precision.INT8_STATIC]
-        for choice, cost in self._best_steps(worth_listing, lambda each: each.loss):
+        # A float convolution among integer ones costs conversions that no estimate here includes.
+        movable = [choice for choice in self.choices if choice.precision is not Precision.INT8_STATIC]
+        for choice, cost in self._best_steps(movable, lambda each: each.loss):
             if cost.size <= max(left.size, 0) and cost.time <= max(left.time, 0):
                 left = Cost(left.size - cost.size, left.time - cost.time)
                 choice.rise("it loses much for the size and time that a higher precision costs")
@@ -86,14 +87,22 @@ class Allocation:
             error = math.sqrt(worst.squared_error)
             worst.rise(f"as {worst.precision} it would cause an error of about {error:.2g} by itself")
 
-    def reduce_error(self, factor: float) -> None:
-        """Take the cheapest steps, and at least one, until the estimated error has shrunk by a factor."""
-        excess = self._squared_error() * (1 - factor**2)
+    def reduce_error(self, factor: float) -> bool:
+        """Take the cheapest steps until the estimated error has shrunk by a factor. False if none is left.
+
+        One layer stays quantized, since a variant that equals its parent is of no use.
+        """
+        excess, has_risen = self._squared_error() * (1 - factor**2), False
+        quantized = sum(choice.can_rise for choice in self.choices)
         for choice, _ in self._best_steps(self.choices, lambda each: each.error):
-            before = choice.squared_error
+            if quantized == 1 and choice.ladder[choice.rung + 1] is Precision.FLOAT:
+                break
+            before, has_risen = choice.squared_error, True
             choice.rise("--max-error needed a higher precision")
+            quantized -= not choice.can_rise
             if (excess := excess - before + choice.squared_error) < 0:
-                return
+                break
+        return has_risen
 
     def _squared_error(self) -> float:
         return sum(choice.squared_error for choice in self.choices)

@@ -19,8 +19,8 @@ from burnish.pipeline.quantize.calibration.sensitivity import Sensitivity
 from burnish.pipeline.quantize.layers import Layer, Opened
 from burnish.pipeline.quantize.precision import Precision
 from burnish.pipeline.quantize.regions import result_of
-from burnish.pipeline.quantize.running import is_random, session_of
-from burnish.pipeline.quantize.solving.backend import backend_for
+from burnish.pipeline.quantize.running import Runner
+from burnish.pipeline.quantize.solving.backend import NUMPY, backend_for
 from burnish.pipeline.quantize.solving.solver import Solver
 
 
@@ -33,12 +33,14 @@ class Calibrated:
         self.layers = source.layers
         self.inputs = inputs
         self.has_files = inputs is not None and inputs.source == "files"
-        backend = backend_for(device, sum(math.prod(layer.shape) for layer in self.layers))
         self.recording = Recording(Path(tempfile.mkdtemp(dir=folder)))
-        self.solver = Solver(backend, self.recording)
+        self.solver = Solver(
+            backend_for(device, sum(math.prod(layer.shape) for layer in self.layers)), self.recording
+        )
         measured = self._run(stored, inputs, folder) if inputs is not None and self.layers else {}
         self.sensitivities = [
-            measured.get(layer.index) or sensitivity.local_sensitivity(layer, self.solver.magnitudes(layer))
+            measured.get(layer.index)
+            or sensitivity.local_sensitivity(layer, self.recording.magnitudes(layer))
             for layer in self.layers
         ]
         self._grids = dict(zip(ranged_values(source), self.recording.grids, strict=False))
@@ -47,19 +49,26 @@ class Calibrated:
     def _run(self, stored: StoredModel, inputs: InputSet, folder: Path) -> dict[int, Sensitivity]:
         probe = write_probe(stored, folder)
         try:
-            with session_of(probe.path) as session:
-                record(session, probe, self.layers, inputs, self.recording)
-                if is_random(stored) or len(self.layers) > sensitivity.MOST_LAYERS:
+            with Runner(probe.path) as runner:
+                record(runner, probe, self.layers, inputs, self.recording)
+                if runner.is_random or len(self.layers) > sensitivity.MOST_LAYERS:
                     return {}
-                by_input = defaultdict(list)
+                by_input, measured = defaultdict(list), {}
                 for layer in self.layers:
                     if layer.index in self.recording.first_input or not probe.taps[layer.index]:
                         by_input[self.recording.first_input.get(layer.index, 0)].append(layer)
-                return sensitivity.measure_sensitivities(
-                    session, probe, inputs, by_input, self.solver.magnitudes
-                )
+                for index, layers in by_input.items():
+                    measured |= sensitivity.measure_sensitivities(
+                        runner, probe, inputs[index], layers, self.recording
+                    )
+                # Noise in a branch that the input did not take has no effect, which says nothing of the layer.
+                return {index: found for index, found in measured.items() if found.error}
         finally:
             shutil.rmtree(probe.path.parent)
+
+    def move_to_cpu(self) -> None:
+        """Forget what a GPU has solved, so that no result is a mix of two devices' arithmetic."""
+        self.solver, self._errors = Solver(NUMPY, self.recording), {}
 
     def grids_around(self, layer: Layer) -> tuple[Grid, Grid] | None:
         """Of a Conv's input and result."""

@@ -11,13 +11,11 @@ from typing import Any
 import numpy as np
 
 from burnish.pipeline.errors import ConversionError
-from burnish.pipeline.graph.types import FLOAT16, Array
-from burnish.pipeline.options import Options
+from burnish.pipeline.graph.types import Array
 from burnish.pipeline.quantize.calibration.inputs import InputSet
-from burnish.pipeline.quantize.running import session_of
+from burnish.pipeline.quantize.running import Runner
 from burnish.pipeline.report.fidelity import OutputError
-from burnish.pipeline.verify.feeds import Feeds
-from burnish.pipeline.verify.runtime import RuntimeFailureError, Values
+from burnish.pipeline.verify.runtime import RuntimeFailureError
 
 _ELEMENTS_AT_ONCE = 2**20
 
@@ -115,30 +113,24 @@ class Reference:
 
     def __init__(self, parent: Path, inputs: InputSet, folder: Path) -> None:
         self._inputs = inputs
-        self._path = Path(tempfile.mkdtemp(dir=folder)) / "outputs"
-        with session_of(parent) as session, self._path.open("wb") as file:
-            for index in range(len(inputs)):
-                pickle.dump(inputs.run(session, index), file)
+        self._paths: dict[int, Path] = {}
+        folder = Path(tempfile.mkdtemp(dir=folder))
+        with Runner(parent, optimized=False) as runner:
+            for index, outputs in inputs.run_all(runner):
+                self._paths[index] = folder / str(index)
+                self._paths[index].write_bytes(pickle.dumps(outputs))
 
-    def measure(self, variant: Path, options: Options) -> tuple[OutputError, ...]:
+    def measure(self, variant: Path) -> tuple[OutputError, ...]:
         """Raises a ConversionError if the variant does not run, or is not finite where its parent is."""
         differences: dict[str, Difference] = {}
-        halved = _float16_inputs(variant, options)
         try:
-            with session_of(variant) as session, self._path.open("rb") as file:
-                for feed in self._inputs:
-                    expected: Values = pickle.load(file)
-                    actual = session.run(feed | {name: feed[name].astype(np.float16) for name in halved})
-                    for name, want in expected.items():
-                        differences.setdefault(name, Difference(name)).add(want, actual[name])
+            with Runner(variant) as runner:
+                runs = runner.map(lambda index: runner.run(self._inputs[index]), self._paths)
+                for path, actual in zip(self._paths.values(), runs, strict=True):
+                    for name, expected in pickle.loads(path.read_bytes()).items():
+                        differences.setdefault(name, Difference(name)).add(expected, actual[name])
         except RuntimeFailureError as error:
             raise ConversionError(f"onnxruntime runs its parent, but not the variant: {error}") from None
         if broken := [name for name, each in differences.items() if not each.is_finite]:
             raise ConversionError(f"its output {broken[0]!r} is infinite or NaN where the parent's is finite")
         return tuple(each.described() for each in differences.values())
-
-
-def _float16_inputs(variant: Path, options: Options) -> list[str]:
-    if not options.fp16_io:
-        return []
-    return [port.name for port in Feeds(variant, options).ports if port.type.tensor_type.elem_type == FLOAT16]

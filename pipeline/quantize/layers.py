@@ -25,6 +25,8 @@ from burnish.pipeline.passes.manager import PassManager
 OLDEST_OPSET = 14
 """DequantizeLinear has an axis from opset 13, and Reshape can keep a size of zero from 14."""
 FEWEST_WEIGHTS = 1024
+LARGEST_VALUE = 1e9
+"""Beyond this, float32 cannot hold the squared products of activations and weights."""
 _NARROWEST = 16
 _CONVOLUTIONS = ("Conv", "ConvTranspose")
 _RECURRENT = ("GRU", "LSTM", "RNN")
@@ -228,6 +230,6 @@ def _obstacle(layer: Layer, claimed: set[Node]) -> str | None:
             return f"{reader} its weight in float, so a quantized copy would make the model larger"
     if not layer.convolutions and (math.prod(layer.shape) < FEWEST_WEIGHTS or min(layer.shape) < _NARROWEST):
         return "it is too small to gain"
-    if not np.isfinite([layer.stored.min(), layer.stored.max()]).all():
-        return "its weight is not finite"
+    if not -LARGEST_VALUE < float(layer.stored.min()) <= float(layer.stored.max()) < LARGEST_VALUE:
+        return "its weight has huge or non-finite values, as a mask does"
     return None

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from burnish.pipeline.options import Target
 from burnish.pipeline.quantize.allocation import Allocation, Choice, Cost
@@ -32,10 +32,20 @@ _MOSTLY_CONVOLUTIONS = 0.2
 
 def allocate(scheme: Scheme, calibrated: Calibrated, target: Target) -> Allocation:
     policy = _Policy(scheme, calibrated, target)
-    allocation = Allocation([policy.choice(layer) for layer in calibrated.layers])
+    ladders = {layer: policy.ladder(layer) for layer in calibrated.layers}
+    calibrated.solver.prepare({layer: ladder.precisions for layer, ladder in ladders.items()})
+    allocation = Allocation([policy.choice(layer, ladder) for layer, ladder in ladders.items()])
     allocation.protect(_WORST_LAYER[scheme])
     allocation.spend(policy.budget(allocation.total_cost()))
     return allocation
+
+
+class _Ladder(NamedTuple):
+    precisions: list[Precision]
+    """Those below float, from the lowest."""
+    usual: Precision
+    reason: str | None = None
+    """Why it starts above the usual precision."""
 
 
 @dataclass
@@ -50,48 +60,47 @@ class _Policy:
         convolving = sum(self._multiplications(layer) for layer in layers if layer.convolutions)
         self._is_convolutional = convolving >= _MOSTLY_CONVOLUTIONS * sum(map(self._multiplications, layers))
 
-    def choice(self, layer: Layer) -> Choice:
-        ladder, usual, reason = self._ladder(layer)
-        self.calibrated.solver.prepare(layer, ladder)
+    def choice(self, layer: Layer, ladder: _Ladder) -> Choice:
         return Choice(
             layer.name,
-            [*ladder, Precision.FLOAT],
-            usual,
+            [*ladder.precisions, Precision.FLOAT],
+            ladder.usual,
             self.calibrated.sensitivities[layer.index],
             partial(self.calibrated.local_error, layer),
             partial(self._cost, layer),
-            reason,
+            ladder.reason,
         )
 
-    def _ladder(self, layer: Layer) -> tuple[list[Precision], Precision, str | None]:
-        """The precisions below float, the usual one, and why the ladder starts above that."""
-        weights_only = [Precision.WEIGHTS_8]
+    def ladder(self, layer: Layer) -> _Ladder:
         if layer.convolutions:
-            obstacle = self._obstacle_to_static(layer) if self.scheme == "int8" else None
-            if self.scheme == "int8" and obstacle is None:
-                return [Precision.INT8_STATIC, *weights_only], Precision.INT8_STATIC, None
-            if math.prod(layer.shape) < FEWEST_WEIGHTS:
-                return [], Precision.WEIGHTS_8, "it is too small to gain"
-            return weights_only, Precision.INT8_STATIC, obstacle
+            return self._convolution_ladder(layer)
         if not layer.products:
             if self.scheme == "q4" and math.prod(layer.shape) >= _LARGE_TABLE * self._weights:
-                return [Precision.BLOCKS_4, *weights_only], Precision.BLOCKS_4, None
-            return weights_only, Precision.WEIGHTS_8, None
+                return _Ladder([Precision.BLOCKS_4, Precision.WEIGHTS_8], Precision.BLOCKS_4)
+            return _Ladder([Precision.WEIGHTS_8], Precision.WEIGHTS_8)
         if self.scheme == "q4":
             if layer.lookups:
-                return (
-                    [Precision.BLOCKS_8],
-                    Precision.BLOCKS_4,
-                    "it is both the embedding and the output layer",
+                return _Ladder(
+                    [Precision.BLOCKS_8], Precision.BLOCKS_4, "it is an embedding and an output layer"
                 )
-            return [Precision.BLOCKS_4, Precision.BLOCKS_8], Precision.BLOCKS_4, None
+            return _Ladder([Precision.BLOCKS_4, Precision.BLOCKS_8], Precision.BLOCKS_4)
+        usual = Precision.INT8_PER_TOKEN
         if not self.calibrated.recording.has_rows(layer):
-            return weights_only, Precision.INT8_PER_TOKEN, "calibration did not see its activations"
+            return _Ladder([Precision.WEIGHTS_8], usual, "calibration did not see its activations")
         # Only real inputs can show that a layer's tokens are all of about one size.
-        per_tensor = [Precision.INT8_PER_TENSOR] * (
-            self.calibrated.has_files and self.target == "onnxruntime"
+        if self.calibrated.has_files and self.target == "onnxruntime":
+            return _Ladder([Precision.INT8_PER_TENSOR, usual, Precision.WEIGHTS_8], usual)
+        return _Ladder([usual, Precision.WEIGHTS_8], usual)
+
+    def _convolution_ladder(self, layer: Layer) -> _Ladder:
+        obstacle = self._obstacle_to_static(layer) if self.scheme == "int8" else None
+        if self.scheme == "int8" and obstacle is None:
+            return _Ladder([Precision.INT8_STATIC, Precision.WEIGHTS_8], Precision.INT8_STATIC)
+        if math.prod(layer.shape) < FEWEST_WEIGHTS:
+            return _Ladder([], Precision.WEIGHTS_8, "it is too small to gain")
+        return _Ladder(
+            [Precision.WEIGHTS_8], Precision.INT8_STATIC if obstacle else Precision.WEIGHTS_8, obstacle
         )
-        return [*per_tensor, Precision.INT8_PER_TOKEN, *weights_only], Precision.INT8_PER_TOKEN, None
 
     def _obstacle_to_static(self, layer: Layer) -> str | None:
         if not can_be_static(layer):

@@ -9,9 +9,10 @@ from pathlib import Path
 from burnish.pipeline.errors import BadInputError
 from burnish.pipeline.options import Options
 from burnish.pipeline.quantize.calibration.sampling import Sampler
+from burnish.pipeline.quantize.running import Runner
 from burnish.pipeline.report.fidelity import Inputs, InputSource
 from burnish.pipeline.verify.feeds import Feeds
-from burnish.pipeline.verify.runtime import RuntimeFailureError, Session, Values
+from burnish.pipeline.verify.runtime import RuntimeFailureError, Values
 
 _FILES_FOR_EACH_HELD_OUT = 6
 _MOST_HELD_OUT = 8
@@ -22,7 +23,7 @@ _TEXTS_HELD_OUT, _TOKENS_HELD_OUT = 8, 64
 _SEED, _SEED_HELD_OUT = 1, 2
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class InputSet:
     """Feeds for one model. Files are read whenever they are needed, so that they never fill the memory."""
 
@@ -37,17 +38,22 @@ class InputSet:
         item = self.items[index]
         return self.feeds.read(item) if isinstance(item, Path) else item
 
-    def __iter__(self) -> Iterator[Values]:
-        return map(self.__getitem__, range(len(self)))
+    def run_all(self, runner: Runner, outputs: Sequence[str] | None = None) -> Iterator[tuple[int, Values]]:
+        """A file on which the model fails is a BadInputError. Other inputs on which it fails are left out."""
 
-    def run(self, session: Session, index: int, outputs: Sequence[str] | None = None) -> Values:
-        """A file on which the model fails is a BadInputError."""
-        try:
-            return session.run(self[index], outputs)
-        except RuntimeFailureError as error:
-            if isinstance(item := self.items[index], Path):
-                raise BadInputError(f"the model does not run on {item.name}: {error}") from None
-            raise
+        def run(index: int) -> Values | None:
+            try:
+                return runner.run(self[index], outputs)
+            except RuntimeFailureError as error:
+                if isinstance(item := self.items[index], Path):
+                    raise BadInputError(f"the model does not run on {item.name}: {error}") from None
+                if not index:
+                    raise
+                return None
+
+        for index, values in enumerate(runner.map(run, range(len(self)))):
+            if values is not None:
+                yield index, values
 
     def described(self) -> Inputs:
         files = tuple(item.name for item in self.items if isinstance(item, Path))

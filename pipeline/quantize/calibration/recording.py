@@ -12,8 +12,9 @@ from burnish.pipeline.graph.types import Array
 from burnish.pipeline.quantize.calibration.inputs import InputSet
 from burnish.pipeline.quantize.calibration.probe import Probe
 from burnish.pipeline.quantize.calibration.ranges import Grid, Histogram
-from burnish.pipeline.quantize.layers import Layer
-from burnish.pipeline.verify.runtime import Session
+from burnish.pipeline.quantize.layers import LARGEST_VALUE, Layer
+from burnish.pipeline.quantize.running import Runner
+from burnish.pipeline.quantize.solving import statistics
 
 _MOST_ROWS = 8192
 _STORED = ml_dtypes.bfloat16
@@ -42,9 +43,16 @@ class Recording:
             .astype(np.float32)
         )
 
+    def magnitudes(self, layer: Layer) -> Array:
+        """The root mean square of each input channel; ones if the layer's inputs are unknown."""
+        if not self.has_rows(layer):
+            return np.ones(layer.shape[0], np.float32)
+        rows = self.rows(layer)
+        return np.asarray(statistics.magnitudes(np, rows * statistics.row_weights(np, rows)))
+
     def keep(self, layer: Layer, rows: Array) -> None:
         peaks = np.abs(rows).max(axis=1)
-        if len(rows := rows[np.isfinite(peaks) & (peaks > 0)]):
+        if len(rows := rows[(peaks > 1 / LARGEST_VALUE) & (peaks < LARGEST_VALUE)]):
             with self._path(layer).open("ab") as file:
                 file.write(rows.astype(_STORED).tobytes())
 
@@ -52,15 +60,12 @@ class Recording:
         return self.folder / f"rows.{layer.index}"
 
 
-def record(
-    session: Session, probe: Probe, layers: list[Layer], inputs: InputSet, recording: Recording
-) -> None:
+def record(runner: Runner, probe: Probe, layers: list[Layer], inputs: InputSet, recording: Recording) -> None:
     random = np.random.default_rng(0)
     histograms = [Histogram() for _ in probe.ranged]
     names = probe.ranged + [name for taps in probe.taps for name in taps]
     most = -(-_MOST_ROWS // len(inputs))
-    for index in range(len(inputs) if names else 0):
-        values = inputs.run(session, index, names)
+    for index, values in inputs.run_all(runner, names) if names else ():
         for histogram, name in zip(histograms, probe.ranged, strict=True):
             histogram.add(values[name])
         for layer, taps in zip(layers, probe.taps, strict=True):

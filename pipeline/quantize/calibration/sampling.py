@@ -7,15 +7,15 @@ import numpy as np
 from onnx import helper
 
 from burnish.pipeline.graph.types import Array
-from burnish.pipeline.quantize.running import session_of
+from burnish.pipeline.quantize.running import Runner
 from burnish.pipeline.verify.inputs.ports import Port
-from burnish.pipeline.verify.runtime import RuntimeFailureError, Session, Values
+from burnish.pipeline.verify.runtime import RuntimeFailureError, Values
 
 _TOKENS = "input_ids"
 _UNDERSTOOD = {_TOKENS, "attention_mask", "position_ids", "cache_position", "use_cache_branch"}
 _CACHE = re.compile(r"past(_key_values)?")
 _CACHE_RANK = 4
-_LARGEST_BATCH = 48
+_LARGEST_BATCH = 24
 _SHORTEST_TEXT = 8
 _MOST_STEPS = 1024
 """A model that takes one text at a time writes fewer texts."""
@@ -51,35 +51,38 @@ class Sampler:
             return []
         if not self._caches:
             count, length = min(count, _UNCACHED_TEXTS), min(length, _UNCACHED_TOKENS)
-        batch, random = rows or min(count, _LARGEST_BATCH), np.random.default_rng(seed)
+        batch = rows or min(count, _LARGEST_BATCH)
         rounds = min(-(-count // batch), _MOST_STEPS // length)
         try:
-            with session_of(self._model) as session:
-                vocabulary = self._vocabulary(session, batch)
-                starts = random.integers(0, vocabulary, (rounds, batch, 1))
-                texts = np.concatenate([self._continued(session, start, length, random) for start in starts])
+            with Runner(self._model) as runner:
+                vocabulary = self._vocabulary(runner, batch)
+
+                def write(random: np.random.Generator) -> Array:
+                    return self._continued(runner, random.integers(0, vocabulary, (batch, 1)), length, random)
+
+                texts = np.concatenate([*runner.map(write, np.random.default_rng(seed).spawn(rounds))])
         except (_NotADecoderError, RuntimeFailureError):
             return []
         return [self._feed(part, 0) for part in np.split(texts, len(texts) // (rows or 1))]
 
-    def _vocabulary(self, session: Session, batch: int) -> int:
+    def _vocabulary(self, runner: Runner, batch: int) -> int:
         """Also checks that no token depends on a later one, which tells a decoder from a masked model."""
         first, second = (
-            _logits(session.run(self._feed(np.tile([0, last], (batch, 1)), 0))).astype(np.float32)
+            _logits(runner.run(self._feed(np.tile([0, last], (batch, 1)), 0))).astype(np.float32)
             for last in (1, 2)
         )
         is_causal = bool(self._caches) or np.allclose(first[:, 0], second[:, 0], 1e-3, 1e-3)
         table_rows = self._ports[_TOKENS].rows or first.shape[-1]
         if not is_causal or first.shape[-1] != table_rows:
             raise _NotADecoderError
-        return table_rows
+        return int(table_rows)
 
-    def _continued(self, session: Session, text: Array, length: int, random: np.random.Generator) -> Array:
+    def _continued(self, runner: Runner, text: Array, length: int, random: np.random.Generator) -> Array:
         cache: Values = {}
         while (known := text.shape[1]) < length:
             past = known - 1 if self._caches else 0
             try:
-                outputs = session.run(self._feed(text[:, past:], past) | cache)
+                outputs = runner.run(self._feed(text[:, past:], past) | cache)
             except RuntimeFailureError:
                 # The text has outgrown the model's table of positions.
                 if known <= _SHORTEST_TEXT:

@@ -1,16 +1,16 @@
 """How much an error in each layer changes the model's outputs, measured by adding noise to its weights."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from burnish.pipeline.graph.types import Array
-from burnish.pipeline.quantize.calibration.inputs import InputSet
 from burnish.pipeline.quantize.calibration.probe import Probe, operand_for
+from burnish.pipeline.quantize.calibration.recording import Recording
 from burnish.pipeline.quantize.fidelity import Difference
 from burnish.pipeline.quantize.layers import Layer
-from burnish.pipeline.verify.runtime import RuntimeFailureError, Session, Values
+from burnish.pipeline.quantize.running import Runner
+from burnish.pipeline.verify.runtime import RuntimeFailureError, Values
 
 _NOISE = 0.02
 """Relative to the layer's output: well above float16's rounding, and small enough to act linearly."""
@@ -34,25 +34,21 @@ def local_sensitivity(layer: Layer, magnitudes: Array) -> Sensitivity:
 
 
 def measure_sensitivities(
-    session: Session,
-    probe: Probe,
-    inputs: InputSet,
-    layers_by_input: dict[int, list[Layer]],
-    magnitudes_of: Callable[[Layer], Array],
+    runner: Runner, probe: Probe, feed: Values, layers: list[Layer], recording: Recording
 ) -> dict[int, Sensitivity]:
-    """By layer. `magnitudes_of` gives the root mean square of each of a layer's input channels."""
-    found = {}
-    for index, layers in layers_by_input.items():
-        feed, expected = inputs[index], inputs.run(session, index, probe.outputs)
-        for layer in layers:
-            weights, noise = _noisy_weights(probe, layer, magnitudes_of(layer))
-            try:
-                actual = session.run(feed | weights, probe.outputs)
-            except RuntimeFailureError:
-                continue
-            if noise and (effect := _effect(expected, actual)):
-                found[layer.index] = Sensitivity(effect.error / noise, effect.loss / noise)
-    return found
+    """By layer, for those whose noise leaves outputs that can be compared."""
+    expected = runner.run(feed, probe.outputs)
+
+    def measure(layer: Layer) -> Sensitivity | None:
+        weights, noise = _noisy_weights(probe, layer, recording.magnitudes(layer))
+        try:
+            effect = _effect(expected, runner.run(feed | weights, probe.outputs))
+        except RuntimeFailureError:
+            return None
+        return Sensitivity(effect.error / noise, effect.loss / noise) if effect and noise else None
+
+    measured = zip(layers, runner.map(measure, layers), strict=True)
+    return {layer.index: sensitivity for layer, sensitivity in measured if sensitivity}
 
 
 def _output_energies(matrix: Array, magnitudes: Array) -> Array:

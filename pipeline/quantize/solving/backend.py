@@ -9,6 +9,7 @@ import numpy as np
 
 from burnish.kernels.devices import check_gpu
 from burnish.kernels.errors import DeviceError
+from burnish.pipeline.errors import ConversionError
 from burnish.pipeline.graph.types import Array
 from burnish.pipeline.options import Device
 
@@ -30,15 +31,20 @@ class Backend:
 NUMPY = Backend("cpu", np, np.ascontiguousarray, np.asarray)
 
 
+def is_gpu_failure(error: Exception) -> bool:
+    """CuPy's errors have no common base."""
+    return type(error).__module__.startswith("cupy")
+
+
 def backend_for(device: Device, weights: int) -> Backend:
-    """Raises a DeviceError if "cuda" is asked for and does not work."""
+    """Raises a ConversionError if "cuda" is asked for and does not work."""
     if device == "cpu" or (device == "auto" and weights < _FEWEST_WEIGHTS_FOR_A_GPU):
         return NUMPY
     try:
         check_gpu()
-    except DeviceError:
+    except DeviceError as error:
         if device == "cuda":
-            raise
+            raise ConversionError(str(error)) from error
         return NUMPY
     xp = import_module("array_api_compat.cupy")
     return Backend(

@@ -1,9 +1,9 @@
 """Quantizing one layer at a time. What is costly and large waits on disk, for the next variant."""
 
 import pickle
-from collections.abc import Callable, Iterable
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
@@ -12,6 +12,7 @@ from burnish.pipeline.graph.types import Array
 from burnish.pipeline.quantize.calibration.recording import Recording
 from burnish.pipeline.quantize.layers import Layer
 from burnish.pipeline.quantize.precision import BLOCK, Precision, Quantized, Recipe
+from burnish.pipeline.quantize.running import in_parallel
 from burnish.pipeline.quantize.solving import rounding, statistics
 from burnish.pipeline.quantize.solving.backend import Backend, DeviceArray
 from burnish.pipeline.quantize.solving.recipes import Problem, recipe_for, unsmoothed_error
@@ -19,6 +20,7 @@ from burnish.pipeline.quantize.solving.smoothing import in_groups
 from burnish.pipeline.quantize.solving.statistics import Feedback
 
 _WEIGHTS_AT_ONCE = {"cpu": 2**21, "cuda": 2**26}
+_LAYERS_AT_ONCE = {"cpu": 4, "cuda": 1}
 _FEWEST_OUTPUTS_AT_ONCE = 512
 
 _Result = TypeVar("_Result")
@@ -30,15 +32,19 @@ class Solver:
         self._recording = recording
         self._recipes: dict[tuple[int, Precision], Recipe] = {}
 
-    def magnitudes(self, layer: Layer) -> Array:
-        """The root mean square of each input channel; ones if the layer's inputs are unknown."""
-        if (rows := self._rows(layer)) is None:
-            return np.ones(layer.shape[0], np.float32)
-        xp = self.backend.xp
-        return self.backend.download(statistics.magnitudes(xp, rows * statistics.row_weights(xp, rows)))
+    def prepare(self, ladders: Mapping[Layer, Iterable[Precision]]) -> None:
+        """Find the recipes for these precisions ahead of time, several layers at once."""
+        self._for_each(lambda layer: self._prepare(layer, ladders[layer]), ladders)
 
-    def prepare(self, layer: Layer, precisions: Iterable[Precision]) -> None:
-        """Find several recipes for the price of reading the layer once."""
+    def solve(self, precisions: Mapping[Layer, Precision]) -> None:
+        """Quantize layers ahead of time, several at once."""
+        layers = [layer for layer, precision in precisions.items() if precision is not Precision.FLOAT]
+        self._for_each(lambda layer: self.quantized(layer, precisions[layer]).recipe, layers)
+
+    def _for_each(self, work: Callable[[Layer], object], layers: Iterable[Layer]) -> None:
+        deque(in_parallel(work, layers, _LAYERS_AT_ONCE[self.backend.device]), maxlen=0)
+
+    def _prepare(self, layer: Layer, precisions: Iterable[Precision]) -> None:
         wanted = [p for p in precisions if p is not Precision.FLOAT and (layer.index, p) not in self._recipes]
         if not wanted:
             return
@@ -53,14 +59,14 @@ class Solver:
             self._recipes[layer.index, precision] = recipe
 
     def recipe(self, layer: Layer, precision: Precision) -> Recipe:
-        self.prepare(layer, [precision])
+        self._prepare(layer, [precision])
         return self._recipes[layer.index, precision]
 
     def quantized(self, layer: Layer, precision: Precision) -> Quantized:
         return self._cached(f"{precision.name}.{layer.index}", lambda: self._solve(layer, precision))
 
     def _cached(self, name: str, compute: Callable[[], _Result]) -> _Result:
-        path: Path = self._recording.folder / name
+        path = self._recording.folder / f"{self.backend.device}.{name}"
         if path.exists():
             with path.open("rb") as file:
                 result: _Result = pickle.load(file)

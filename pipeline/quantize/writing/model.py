@@ -31,6 +31,7 @@ def write_quantized(
 ) -> Written:
     """`precisions` has an entry for each layer."""
     solver, grids = calibrated.solver, calibrated.recording.grids
+    solver.solve(dict(zip(calibrated.layers, precisions, strict=True)))
     needs_blocks = target == "standard" and any(precision.has_blocks for precision in precisions)
     with opened(stored, _OPSET_WITH_BLOCKS if needs_blocks else OLDEST_OPSET) as source:
         build, chosen = source.build, dict(zip(source.layers, precisions, strict=True))
