@@ -61,7 +61,7 @@ class Calibrated:
                     measured |= sensitivity.measure_sensitivities(
                         runner, probe, inputs[index], layers, self.recording
                     )
-                # Noise in a branch that the input did not take has no effect, which says nothing of the layer.
+                # Noise in a branch that was not taken has no effect, which says nothing of the layer.
                 return {index: found for index, found in measured.items() if found.error}
         finally:
             shutil.rmtree(probe.path.parent)

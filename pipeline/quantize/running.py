@@ -59,11 +59,7 @@ class Runner:
         self._session.__exit__()
 
     def run(self, feed: Values, outputs: Sequence[str] | None = None) -> Values:
-        """A float input is rounded to float16 if the model takes that."""
-        halved = [name for name in feed if self._session.input_types.get(name) == "tensor(float16)"]
-        return self._session.run(
-            feed | {name: feed[name].astype("float16", copy=False) for name in halved}, outputs
-        )
+        return self._session.run(feed, outputs)
 
     def map(self, work: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
         """Seeded random operators repeat only if the runs come in the same order."""

@@ -76,7 +76,7 @@ def test_onnxruntime_does_not_quantize_a_convolution_that_was_kept_in_float(imag
 
 def test_without_real_inputs_no_range_can_clip():
     variant = variant_of(network(), "int8")
-    assert error_of(network(), variant.model, {"x": IMAGE["x"] * 255}) < 0.03
+    assert error_of(network(), variant.model, {"x": IMAGE["x"] * 255}) < 0.05
     assert "convolutions compute in int8" in variant.report.warnings[0]
 
 

@@ -99,7 +99,7 @@ def test_smoothing_and_shift_go_into_a_normalization_that_only_the_layer_reads(t
     weights = normal(64, 64)
     weights -= np.outer(offset, offset @ weights) / (offset @ offset)
     model = model_of(
-        "g (float[rows,64] x) => (float[rows,64] y) { n = LayerNormalization(x, g, b)  y = MatMul(n, w) }",
+        "g (float[n,64] x) => (float[n,64] y) { z = LayerNormalization(x, g, b)  y = MatMul(z, w) }",
         g=gain,
         b=offset,
         w=weights / gain[:, None],
@@ -113,7 +113,7 @@ def test_smoothing_and_shift_go_into_a_normalization_that_only_the_layer_reads(t
 def test_a_layer_in_a_loop_keeps_float_activations():
     model = model_of(
         """g (float[2,64] x) => (float[2,64] y) {
-            y = Loop(turns, "", x) <body = body (int64 i, bool go, float[2,64] s) => (bool on, float[2,64] t) {
+            y = Loop(turns, "", x) <body = b (int64 i, bool go, float[2,64] s) => (bool on, float[2,64] t) {
                 on = Identity(go)
                 [inner] p = MatMul(s, w)
                 t = Tanh(p)

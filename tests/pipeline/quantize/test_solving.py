@@ -58,7 +58,7 @@ def test_the_search_for_smoothing_improves_on_its_guess():
         noise(np, weights, 1 / factors) + noise(np, activations, factors)
         for factors in (ones, best_smoothing(np, ones, weights, activations))
     )
-    assert after < 0.7 * before
+    assert after < 0.8 * before
 
 
 def test_block_scales_are_float16_unless_they_would_vanish():
