@@ -59,7 +59,7 @@ class Runner:
         self._session.__exit__()
 
     def run(self, feed: Values, outputs: Sequence[str] | None = None) -> Values:
-        return self._session.run(feed, outputs)
+        return self._session.run(self._session.narrowed(feed), outputs)
 
     def map(self, work: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
         """Seeded random operators repeat only if the runs come in the same order."""

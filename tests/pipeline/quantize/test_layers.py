@@ -49,8 +49,10 @@ def test_a_huge_token_costs_the_other_tokens_nothing(target):
 
 
 def test_onnxruntime_fuses_the_standard_operators(tmp_path):
+    model = perceptron()
+    model.graph.node[1].op_type = "Erf"
     for name, fused in (("int8", "DynamicQuantizeMatMul"), ("q4", "MatMulNBits")):
-        run(variant_of(perceptron(), name).model, {"x": normal(2, 64)}, save_to=tmp_path / "fused.onnx")
+        run(variant_of(model, name).model, {"x": normal(2, 64)}, save_to=tmp_path / "fused.onnx")
         assert kinds_in(onnx.load(tmp_path / "fused.onnx")).count(fused) == 3
 
 
