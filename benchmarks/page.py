@@ -18,6 +18,7 @@ from benchmarks.charts import svg
 from benchmarks.findings import GIB, Findings, Target
 
 PARTS = (
+    "variants",
     "models",
     "latency",
     "fusion",
