@@ -89,7 +89,7 @@ def _attention(node: Node, _: NonzeroSizes) -> list[TensorType]:
     rank = _rank(node, 0)
     if rank == 3:
         heads, groups = _count(node, "q_num_heads"), _count(node, "kv_num_heads")
-        (batch, queries, _width), (*_, keys, key_width) = _shape(node, 0, 3), _shape(node, 1, 3)
+        (batch, queries, _width), (_batch, keys, key_width) = _shape(node, 0, 3), _shape(node, 1, 3)
         key_size, value_size = _share(key_width, groups), _share(_shape(node, 2, 3)[2], groups)
         result: Shape | None = (batch, queries, _product(heads, value_size))
     else:

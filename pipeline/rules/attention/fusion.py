@@ -5,7 +5,7 @@ from typing import Any
 from burnish.pipeline.graph import sizes
 from burnish.pipeline.graph.nodes import Value
 from burnish.pipeline.graph.operator import ONNXRUNTIME_DOMAIN
-from burnish.pipeline.graph.types import DTYPES, FLOAT, FLOAT16
+from burnish.pipeline.graph.types import DTYPES, FLOAT, FLOAT16, Shape
 from burnish.pipeline.passes.builder import Builder
 from burnish.pipeline.passes.definition import NoFusionError
 from burnish.pipeline.passes.matcher import require_fusible
@@ -88,7 +88,8 @@ def _attention(block: Block, inputs: Inputs, build: Builder) -> list[Value]:
         attributes["softcap"] = block.softcap
     if block.softmax.output.type.elem_type != inputs.query.type.elem_type:
         attributes["softmax_precision"] = FLOAT
-    operands, results = list(inputs[:3]), [(batch, heads, queries, features)]
+    operands = list(inputs[:3])
+    results: list[Shape] = [(batch, heads, queries, features)]
     is_joined = block.value.is_transposed and _has_fixed_heads(inputs)
     if is_joined:
         operands = [_join_heads(value, build) for value in inputs[:3]]
