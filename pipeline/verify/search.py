@@ -15,7 +15,7 @@ from burnish.pipeline.verify.inputs.sizes import Layout, Plan, Role, Sizes
 from burnish.pipeline.verify.inputs.values import CannotGenerateError, Recipe, Style
 from burnish.pipeline.verify.original import Original
 from burnish.pipeline.verify.runtime import Session
-from burnish.pipeline.verify.trial import Trial, total_bytes
+from burnish.pipeline.verify.trial import Trial, arrays, total_bytes
 
 _MOST_LAYOUTS = 150
 _MOST_FALLBACKS = 24
@@ -27,6 +27,7 @@ _ENOUGH_OUTPUT_BYTES = 2**29
 _HEAVY_ELEMENTS = 100_000
 """In one row of the batch. From here on, as for a photograph, a run takes longer than loading the model."""
 _MANY_INPUTS = 500
+_SYNTHESIZED = 16
 _MOST_ADDED_ELEMENTS = 2**21
 _MOST_ASKED_SIZE = 2**17
 _NUMBERS = re.compile(r"(?<![\w.'/])\d+(?:,\d+)*(?![\w'/])")
@@ -62,7 +63,7 @@ class Search:
         if not (anchor := self._find_anchor()):
             return []
         trials = [anchor.trial]
-        for scenario in self._scenarios(anchor, plausible=plausible):
+        for scenario in self._scenarios(anchor, trials, plausible=plausible):
             if sum(trial.bytes for trial in trials) > _ENOUGH_OUTPUT_BYTES:
                 return trials
             if trial := self._first(self._varied(anchor, scenario)):
@@ -103,14 +104,16 @@ class Search:
         one_row = sizes.layout(plan, Extent(batch=1, past=0))
         return one_row.elements >= _HEAVY_ELEMENTS or len(self._ports) >= _MANY_INPUTS
 
-    def _scenarios(self, anchor: _Anchor, *, plausible: bool) -> Iterator[Scenario]:
+    def _scenarios(self, anchor: _Anchor, trials: list[Trial], *, plausible: bool) -> Iterator[Scenario]:
+        """`trials` grows as these are tried, and the first two show what the later ones would cost."""
         sizes, heavy = anchor.sizes, self._is_heavy(anchor.sizes, anchor.plan)
         cheap = self._original.is_small and not heavy
         cached, sequential = bool(sizes.having(Role.PAST)), bool(sizes.having(Role.OTHER))
         yield replace(scenarios.AWKWARD, padding=Padding.RAGGED) if plausible else scenarios.AWKWARD
+        synthesizes = not cheap and _synthesizes(trials[0], trials[-1])
         if cached or not heavy:
             yield scenarios.SINGLE
-        if sequential and not heavy:
+        if sequential and not heavy and not synthesizes:
             yield scenarios.longest(self._original.table_sizes) if cheap else scenarios.LONG
         if cached and not heavy:
             yield scenarios.LONG_CACHE
@@ -118,7 +121,7 @@ class Search:
             return
         if (cheap or not cached) and any(port.holds_floats for port in self._ports):
             yield scenarios.TINY
-        if cheap or self._original.selects:
+        if cheap or (self._original.selects and not synthesizes):
             yield scenarios.LARGE
 
     def _varied(self, anchor: _Anchor, scenario: Scenario, most: float | None = None) -> Iterator[Recipe]:
@@ -187,6 +190,15 @@ class Search:
                 wanted = _sizes_named_in(self._failure, layout)
                 plans = [each for size in wanted for each in sizes.plans_with(plan, size)]
                 asked += [(sizes, each, {node}) for each in reversed(plans)]
+
+
+def _synthesizes(first: Trial, second: Trial) -> bool:
+    """Whether an output has a dynamic size far beyond any of the inputs', as speech has beside its text."""
+    assert first.recipe
+    longest = max((size for shape in first.recipe.layout.shapes.values() for size in shape), default=1)
+    pairs = zip(*(arrays(list(map(trial.output, first.contents))) for trial in (first, second)), strict=False)
+    sizes = (pair for a, b in pairs for pair in zip(a.shape, b.shape, strict=False))
+    return any(size != other and size > _SYNTHESIZED * longest for size, other in sizes)
 
 
 def _sizes_named_in(message: str, layout: Layout) -> list[int]:
