@@ -14,7 +14,7 @@ _LOCK = "in-use"
 _RANDOM_PART = "[a-z0-9_]" * 8
 _SECONDS_WITHOUT_A_LOCK = 24 * 3600
 _STAGED = re.compile(r"new|result|report|weights|tmp\w{8}|\w{32}\.data")
-"""Release 0.1.0 locked nothing, so its abandoned folders are known by their age and their contents."""
+"""What tells a folder without a lock from a user's own."""
 
 
 @contextmanager
@@ -35,17 +35,19 @@ def remove_abandoned(parent: Path, prefix: str) -> None:
     """Remove this user's temporary folders whose owner is dead."""
     for folder in parent.glob(prefix + _RANDOM_PART):
         with suppress(OSError):
-            status = folder.lstat()
-            if status.st_uid != os.getuid():
+            if folder.lstat().st_uid != os.getuid():
                 continue
             if (folder / _LOCK).exists():
                 with (folder / _LOCK).open("r+") as file:
                     fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     shutil.rmtree(folder)
-            elif time.time() - status.st_mtime > _SECONDS_WITHOUT_A_LOCK and all(
-                _STAGED.fullmatch(entry.name) for entry in folder.iterdir()
-            ):
+            elif is_forgotten(folder) and all(_STAGED.fullmatch(entry.name) for entry in folder.iterdir()):
                 shutil.rmtree(folder)
+
+
+def is_forgotten(folder: Path) -> bool:
+    """Whether a temporary folder is old and holds no lock. Release 0.1.0 locked nothing."""
+    return time.time() - folder.lstat().st_mtime > _SECONDS_WITHOUT_A_LOCK and not any(folder.rglob(_LOCK))
 
 
 def _temporary_folder(parent: Path, prefix: str, tries: int = 5) -> tempfile.TemporaryDirectory[str]:
@@ -53,7 +55,7 @@ def _temporary_folder(parent: Path, prefix: str, tries: int = 5) -> tempfile.Tem
         parent.mkdir(parents=True, exist_ok=True)
         return tempfile.TemporaryDirectory(prefix=prefix, dir=parent, ignore_cleanup_errors=True)
     except OSError as error:
-        if tries == 1 or not isinstance(error, FileNotFoundError):
+        if tries == 1 or not isinstance(error, FileNotFoundError | FileExistsError):
             error.filename = str(parent)  # The temporary name would mean nothing to the user.
             raise
     # Another process has just removed the parent, which it found empty.

@@ -124,15 +124,18 @@ class Slot:
         marks = (self._intent or {}).get(name, [])
         return self.stamp(name) in marks or (bool(marks) and self._digest(name) in marks)
 
-    def replaceable(self, successors: Mapping[str, Path | None], *, named: bool = False) -> "Slot":
+    def replaceable(
+        self, successors: Mapping[str, Path | None], *, named: bool = False, looks: int = 5
+    ) -> "Slot":
         """This slot, if each name is free, ours, or holds its successor's bytes. Otherwise it refuses."""
         name = self._obstacle(successors, named)
         if name is None:
             return self
         # Another writer may have been at work while this one looked.
         again = Slot(self.model, self._folder)
-        if (again._intent, again.report, again.stamp(name)) != (self._intent, self.report, self.stamp(name)):
-            return again.replaceable(successors, named=named)
+        seen = [(slot._intent, slot.report, slot.stamp(name)) for slot in (self, again)]
+        if looks > 1 and seen[0] != seen[1]:
+            return again.replaceable(successors, named=named, looks=looks - 1)
         if self.report and name in self.names:
             raise refusal(self.model.parent / name, "it no longer matches its report")
         raise refusal(self.model.parent / name)

@@ -12,6 +12,8 @@ import pytest
 from burnish.pipeline.driver import convert as stages
 from burnish.pipeline.driver.stored_files import LocalFile
 from burnish.pipeline.errors import BadInputError, ConversionError, SourceChangedError
+from burnish.workers.engine.context import OrderContext, remove_abandoned_workspaces
+from burnish.workers.storage.locating import locate
 from burnish.workers.storage.remote import RemotePlace
 from tests.queued.in_process import attempt, contents, plan_of, run_here, states
 from tests.queued.models import (
@@ -199,6 +201,16 @@ def test_a_source_that_is_replaced_meanwhile_gives_no_result(request, zoo, out, 
     assert contents(out) == {}
     attempt(plan)
     assert_tiny_result(out / "a.onnx", offset=2)
+
+
+def test_a_running_batch_keeps_its_workspace_and_a_forgotten_one_goes(zoo, out, tmp_path):
+    batch = plan_of(zoo, out).batch
+    write_files(out, {"_batches/old/tmp/0/tmpabcdefgh/a.onnx": b"half"})
+    with OrderContext(batch, ("/",), tmp_path, lambda: None).workspace("0") as workspace:
+        for folder in out.glob("_batches/*/tmp"):
+            os.utime(folder, (0, 0))
+        remove_abandoned_workspaces(locate(out))
+        assert workspace.is_dir() and not (out / "_batches/old").exists()
 
 
 def test_nothing_that_is_stored_holds_a_local_path(zoo, out, tmp_path):

@@ -44,6 +44,12 @@ def test_publishing_keeps_the_repositorys_paths(tmp_path, part):
     assert run_here(source, out, publish=True, variants=["int8"])["totals"]["skipped"] == 1
 
 
+def test_a_configuration_above_the_named_folder_is_not_published(tmp_path):
+    write_files(tmp_path, {"config.json": b'{"password": "dummy"}', "zoo/a.onnx": dense_model()})
+    run_here(tmp_path / "zoo", tmp_path / "out", publish=True)
+    assert contents(tmp_path / "out").keys() == {"a.onnx", "a.onnx.json"}
+
+
 def test_a_published_folder_follows_its_source_but_keeps_the_users_edits(tmp_path):
     zoo, out = tmp_path / "zoo", tmp_path / "out"
     write_files(repository(zoo / "a"), {"onnx/model_quantized.onnx": dense_model()})

@@ -1,12 +1,14 @@
 """What an engine has for one order: its batch, the places that it may touch, and temporary folders."""
 
 import os
+import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from burnish.pipeline.driver.scratch import owned_folder, remove_abandoned
+from burnish.pipeline.driver.scratch import is_forgotten, owned_folder, remove_abandoned
+from burnish.pipeline.driver.stored_files import STAGING_PREFIX
 from burnish.workers.errors import StoreError
 from burnish.workers.records import BATCHES_FOLDER, BatchRecord
 from burnish.workers.storage.local import LocalPlace
@@ -74,7 +76,11 @@ def remove_abandoned_workspaces(destination: Place) -> None:
     """Remove what killed batches have left in a local destination. Running ones hold locks on theirs."""
     if not isinstance(destination, LocalPlace):
         return
+    remove_abandoned(destination.path, STAGING_PREFIX)
     for workspaces in destination.path.glob(f"{BATCHES_FOLDER}/*/tmp"):
+        with suppress(OSError):
+            if is_forgotten(workspaces):
+                shutil.rmtree(workspaces)
         jobs = list(workspaces.glob("*"))
         for job in jobs:
             remove_abandoned(job, _ATTEMPT)

@@ -202,8 +202,18 @@ def _under_root(sources: list[Source], root: Reference) -> list[Source]:
 
 def _within_repository(source: Source) -> Source:
     """`--publish` keeps the repository's paths, even if the user named only a part of it."""
-    if "/" not in source.name and (repository := repository_of(source.place)):
-        return replace(source, name=source.place.address().removeprefix(f"{repository.address()}/"))
+    place = repository = source.place
+    if place.address().startswith("hf://"):
+        while repository != repository.parent:
+            repository = repository.parent
+        return replace(source, name=place.address().removeprefix(f"{repository.address()}/"))
+    # Above any other folder, a config.json is more likely a project's own, which must not be published.
+    if (
+        source.name == place.name
+        and place.parent.name == "onnx"
+        and repository_of(place) == place.parent.parent
+    ):
+        return replace(source, name=f"onnx/{source.name}")
     return source
 
 
