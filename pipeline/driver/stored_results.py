@@ -189,6 +189,12 @@ class Slot:
         self._complete(report, report_file, like, stamps)
         return report
 
+    def drop_fulfilled_intent(self) -> None:
+        """A store may complete the write of a killed attempt after its successor has finished."""
+        intent = self._intent
+        if intent and self.is_whole and all(self._digest(name) in marks for name, marks in intent.items()):
+            self._intent_file.remove()
+
     def removable(self) -> list[str]:
         """The result's files but for those that others may share; none, if any of them has been changed.
 

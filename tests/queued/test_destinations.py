@@ -12,7 +12,10 @@ import pytest
 from burnish.pipeline.driver import convert as stages
 from burnish.pipeline.driver.stored_files import LocalFile
 from burnish.pipeline.errors import BadInputError, ConversionError, SourceChangedError
+from burnish.workers.engine.closing import summarize
 from burnish.workers.engine.context import OrderContext, remove_abandoned_workspaces
+from burnish.workers.engine.protocol import Summarize
+from burnish.workers.figures import Entry
 from burnish.workers.storage.locating import locate
 from burnish.workers.storage.remote import RemotePlace
 from tests.queued.in_process import attempt, contents, plan_of, run_here, states
@@ -211,6 +214,19 @@ def test_a_running_batch_keeps_its_workspace_and_a_forgotten_one_goes(zoo, out, 
             os.utime(folder, (0, 0))
         remove_abandoned_workspaces(locate(out))
         assert workspace.is_dir() and not (out / "_batches/old").exists()
+
+
+def test_an_intent_that_arrives_after_its_jobs_next_attempt_goes_with_the_batch(zoo, out, tmp_path):
+    plan = plan_of(zoo, out)
+    entry = Entry(name="a.onnx", source="a.onnx", state="done", attempts=2, figures=attempt(plan).figures)
+    (out / ".a.onnx.storing").write_text(
+        json.dumps({"a.onnx": [read_report(out / "a.onnx")["result"]["digest"]]})
+    )
+    summarize(
+        Summarize(entries={0: entry}, never_queued=0),
+        OrderContext(plan.batch, ("/",), tmp_path, lambda: None),
+    )
+    assert contents(out).keys() == {"a.onnx", "a.onnx.json"}
 
 
 def test_nothing_that_is_stored_holds_a_local_path(zoo, out, tmp_path):

@@ -4,7 +4,7 @@ import posixpath
 from datetime import UTC, datetime
 from pathlib import Path
 
-from burnish.pipeline.driver.stored_results import read_report, write_bytes
+from burnish.pipeline.driver.stored_results import Slot, read_report, write_bytes
 from burnish.pipeline.errors import BadInputError, ConversionError
 from burnish.pipeline.file_names import REPORT_SUFFIX
 from burnish.pipeline.local_paths import without_local_paths
@@ -29,6 +29,7 @@ def summarize(task: Summarize, context: OrderContext) -> None:
     _remove_uploads(context, keeping=f"{repositories.UPLOADS}/")
     destination = context.admit(locate(batch.destination))
     with context.workspace("summary") as workspace:
+        _drop_late_intents(entries, context, workspace)
         is_complete = not task.never_queued and all(entry.state != "cancelled" for entry in entries)
         pruned = []
         if batch.prune is not None and is_complete:
@@ -65,6 +66,16 @@ def _remove_uploads(context: OrderContext, keeping: str) -> None:
     uploads = context.admit(locate(context.batch.uploads))
     names = [name for name, _ in uploads.files() if not name.startswith(keeping)]
     in_parallel(lambda name: (uploads / name).remove(), names, uploads)
+
+
+def _drop_late_intents(entries: list[Entry], context: OrderContext, workspace: Path) -> None:
+    retried = [
+        context.stored(name)
+        for entry in entries
+        if entry.attempts > 1 and entry.figures
+        for name in (entry.name, *(variant.name for variant in entry.figures.variants))
+    ]
+    in_parallel(lambda result: Slot(result, workspace).drop_fulfilled_intent(), retried, *retried)
 
 
 def _publish(entries: list[Entry], context: OrderContext, workspace: Path) -> list[str]:
