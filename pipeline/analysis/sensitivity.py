@@ -5,6 +5,7 @@ They stop at a trained layer: a long sum of arbitrary products depends on the or
 its last bits already differ from one runtime or processor to the next.
 """
 
+import itertools
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -51,6 +52,8 @@ _LAYERS = frozenset({"Conv", "ConvTranspose", "Einsum", "Gemm", "GRU", "LSTM", "
 _PACKED_LAYERS = frozenset({"com.microsoft::MatMulBnb4", "com.microsoft::MatMulNBits"})
 _WEIGHT_STEPS = kinds.VIEWS | {"Cast", "DequantizeLinear", "Identity", "QuantizeLinear", "Transpose"}
 _ROUNDED_TYPES = FLOATS | {0, TensorProto.BFLOAT16}
+_AFTER_LAYERS = kinds.VIEWS | {"Add", "Dropout", "Identity", "Transpose"}
+_MAX_STEPS = 4
 _MIN_TERMS = 16
 _SAMPLE_SIZE = 64
 _MAX_EPSILON = 1e-2
@@ -111,6 +114,9 @@ class Sensitivity:
             sources = sources[2:] if node.op.kind == "Gemm" else []
         elif marks & SIGN:
             marks = marks & ~SIGN | _zero_through(node)
+        if marks and node.op.kind == "Add" and any(trained := [*map(_is_trained_output, sources)]):
+            # A residual connection: the layer's last bits drown those of the other addend.
+            sources = [*itertools.compress(sources, trained)]
         yield from ((source, marks) for source in sources)
 
 
@@ -183,12 +189,28 @@ def _is_never_negative(node: Node) -> bool:
     return node.op.kind in _NEVER_NEGATIVE or (node.op.kind == "Pow" and _number(node.inputs[1]) == 2)
 
 
+def _is_trained_output(value: Value) -> bool:
+    """Whether a value comes from a trained layer, with at most a bias and views in between."""
+    for _ in range(_MAX_STEPS):
+        if (node := value.producer) is None:
+            return False
+        variables = [each for each in node.inputs if each.constant is None]
+        if (
+            node.op.kind not in _AFTER_LAYERS
+            or not variables
+            or (node.op.kind == "Add" and len(variables) > 1)
+        ):
+            return is_trained_layer(node)
+        value = variables[0]
+    return False
+
+
 def is_trained_layer(node: Node) -> bool:
     """Whether a node sums many products with learned weights, unlike a box filter or a selection matrix."""
     if node.op.kind not in _LAYERS or len(node.inputs) < 2:
         return node.op.kind in _PACKED_LAYERS
     weight, is_scaled = node.inputs[1], False
-    for _ in range(4):
+    for _ in range(_MAX_STEPS):
         if (step := weight.produced_by(*_WEIGHT_STEPS)) is not None:
             weight, is_scaled = step.inputs[0], is_scaled or step.op.kind == "DequantizeLinear"
     if weight.constant is None or _term_count(node, weight.constant.shape) < _MIN_TERMS:
