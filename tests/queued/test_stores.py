@@ -103,7 +103,8 @@ def test_run_reads_and_writes_a_store(machine, s3):
     write_models(machine.models, "a.onnx")
     machine.command("run", "in", "--out", out.url, variables=s3.environment)
     assert_tiny_result(out.download(machine.out) / "a.onnx")
-    assert len(out.names()) == 4
+    assert [name for name in out.names() if not name.startswith("_batches/")] == ["a.onnx", "a.onnx.json"]
+    assert len(out.names()) == 5
 
 
 def test_the_store_accepts_the_requests_of_a_literal_listing(s3):
