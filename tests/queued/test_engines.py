@@ -43,8 +43,7 @@ def test_a_crashing_job_fails_after_three_attempts_and_hurts_no_other(fleet):
 
 def test_a_full_disk_is_named(staffed):
     batch = staffed.submit(write_models(staffed.models, "full.onnx"))
-    assert batch.wait(90).failed == 1
-    cause = read_summary(staffed.out, batch.id)["jobs"]["full.onnx"]["cause"]
+    cause = staffed.command("wait", batch.id, status=1).stderr
     assert Path(re.search(r": (/\S+): No space left on device", cause)[1]).is_dir()
 
 

@@ -29,6 +29,7 @@ def test_a_dead_hosts_job_restarts_ahead_of_the_backlog(fleet):
     assert survivor.finished() == ["hold-2.onnx", "hold-1.onnx", "x.onnx", "y.onnx"]
     assert read_summary(fleet.out, batch.id)["jobs"]["hold-1.onnx"]["attempts"] == 2
     assert sorted(path.name for path in (fleet.out / "_batches" / batch.id).iterdir()) == [
+        "jobs.csv",
         "report.html",
         "summary.json",
     ]
