@@ -13,8 +13,8 @@ import numpy as np
 
 Result = TypeVar("Result")
 
-STEPS_WORTH_LOADING = 600_000
-"""A step is about a microsecond of interpreted work."""
+STEPS_WORTH_LOADING = 1_200_000
+"""A step is about half a microsecond of interpreted work."""
 STEPS_WORTH_COMPILED = 100_000
 
 _interpreted_steps = 0

@@ -1,7 +1,5 @@
-"""Applies the process's thread budget to onnxruntime and BLAS, and shares cores among processes."""
+"""Applies the process's thread budget to onnxruntime, and shares cores among processes."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from burnish.kernels.threads import thread_budget, usable_cores
@@ -18,12 +16,3 @@ def limit_session_threads(options: Any) -> None:
     options.inter_op_num_threads = 1
     # Sessions take turns, and the spinning threads of one would hold the cores that the next needs.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-
-
-@contextmanager
-def blas_threads() -> Iterator[None]:
-    """Gives NumPy's matrix products the whole budget, and no more, for a stretch of heavy work."""
-    from threadpoolctl import threadpool_limits
-
-    with threadpool_limits(thread_budget(), user_api="blas"):
-        yield

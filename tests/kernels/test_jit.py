@@ -65,6 +65,10 @@ def test_an_ordinary_graph_loads_neither_numba_nor_cupy():
     assert python("-c", SMALL_GRAPH) == "[]\n"
 
 
+def test_asking_for_the_thread_budget_loads_no_numpy():
+    assert python("-c", "import sys, burnish.kernels.threads; print('numpy' in sys.modules)") == "False\n"
+
+
 def test_a_precompiled_cache_serves_every_loop_from_a_read_only_disk(tmp_path):
     python("-m", "burnish.pipeline.io.precompile", NUMBA_CACHE_DIR=str(tmp_path))
     log = python(
