@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from contextvars import ContextVar
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, TypeVar
@@ -21,6 +22,8 @@ MAX_OWNERS = 8
 _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 _budget: int | None = None
+_sharing: ContextVar[int] = ContextVar("sharing", default=1)
+"""How many threads divide the budget where this one runs."""
 
 
 def usable_cores() -> int:
@@ -55,7 +58,9 @@ def set_thread_budget(threads: int | None) -> None:
 
 def parts_for(items: int) -> int:
     """Among how many threads to share this many nodes, edges or names."""
-    return min(thread_budget(), items // ITEMS_PER_THREAD) if items >= 2 * ITEMS_PER_THREAD else 1
+    if items < 2 * ITEMS_PER_THREAD:
+        return 1
+    return min(max(thread_budget() // _sharing.get(), 1), items // ITEMS_PER_THREAD)
 
 
 def even_shares(start: int, stop: int, parts: int) -> list[tuple[int, int]]:
@@ -67,6 +72,15 @@ def in_parallel(work: Callable[..., Result], shares: Sequence[tuple[Any, ...]]) 
     """`work(*share)` for every share at once. The threads end with the call, so a fork inherits none."""
     if len(shares) == 1:
         return [work(*shares[0])]
+    sharing = _sharing.get() * len(shares)
+
+    def run(share: tuple[Any, ...]) -> Result:
+        earlier = _sharing.set(sharing)
+        try:
+            return work(*share)
+        finally:
+            _sharing.reset(earlier)
+
     with ThreadPoolExecutor(len(shares) - 1) as pool:
-        others = [pool.submit(work, *share) for share in shares[1:]]
-        return [work(*shares[0]), *(other.result() for other in others)]
+        others = [pool.submit(run, share) for share in shares[1:]]
+        return [run(shares[0]), *(other.result() for other in others)]

@@ -43,7 +43,7 @@ def overview(path: Path) -> Overview:
         listed_weights = (
             {*map(graph.name, graph.initializer_ids.tolist())} if header.ir_version < 4 else set()
         )
-        _, sort = sort_columns(graph, "cpu")
+        sort = sort_columns(graph, "cpu")
         sorting = describe_sorting(sort, sort.levels)
         contents = describe_contents("", stored.total_bytes, stored.operator_counts(), stored.locations)
         weight_sizes = [

@@ -90,6 +90,13 @@ def test_only_wide_levels_are_shared_and_never_beyond_the_budget(budget, monkeyp
     assert shared == [(100, 8), (40, 5)]
 
 
+def test_threads_that_start_threads_divide_the_budget(budget):
+    budget(7)
+    assert threads.in_parallel(threads.parts_for, [(1000,)] * 2) == [3, 3]
+    assert threads.in_parallel(threads.parts_for, [(1000,)] * 9) == [1] * 9
+    assert threads.parts_for(1000) == 7
+
+
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_forked_child_sorts_on_threads_of_its_own(budget):
     budget(4)

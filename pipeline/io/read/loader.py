@@ -21,7 +21,7 @@ from burnish.pipeline.graph.types import UNKNOWN, TensorType, tensor_type
 from burnish.pipeline.io.read.columns import NO_NAME, Columns, Mask, inner_spans
 from burnish.pipeline.io.read.decoding import Bindings, decode_operator
 from burnish.pipeline.io.read.functions import Function
-from burnish.pipeline.io.read.ordering import graph_by_graph, sort_columns
+from burnish.pipeline.io.read.ordering import Dependencies, arrange_columns, weight_mask
 from burnish.pipeline.io.read.stored import StoredModel
 from burnish.pipeline.io.read.tensors import read_tensor, with_side_data
 from burnish.pipeline.io.wire import spans, tags
@@ -121,11 +121,11 @@ class Loader:
     def _schedule(self, columns: Columns, targets: Ints) -> _Schedule:
         if columns not in self._schedules:
             device = self._device if columns is self._stored.graph else "cpu"
-            edges, sort = sort_columns(columns, device)
+            edges = Dependencies.of(columns, weight_mask(columns))
+            sort, rows = arrange_columns(columns, edges, device, "keep")
             producers = columns.producers[targets]
             # A node with no outputs is there for some effect of its own.
             roots = np.concatenate([producers[producers >= 0], np.flatnonzero(columns.writes.lengths() == 0)])
-            rows = graph_by_graph(columns, edges.arrange("keep", sort.levels))
             self._schedules[columns] = _Schedule(sort, rows, edges.needed_by(roots, device))
         return self._schedules[columns]
 

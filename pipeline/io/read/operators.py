@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import AttributeProto, NodeProto
 
-from burnish.kernels.jit import Loop
 from burnish.pipeline.errors import BadInputError
 from burnish.pipeline.io.wire import spans, tags
 from burnish.pipeline.io.wire.fields import DamagedError, Ints, Span, SpanLists, parse, split_off, text, walk
@@ -166,17 +165,9 @@ def _number_nodes(
     bounds = np.arange(0, 2 * count + 2, 2, np.int32)
     bounds += offsets
     words = np.empty(bounds[-1], np.int32)
-    _SPELL.run(count, field_ids, offsets, input_counts, output_counts, words)
+    is_field = np.ones(len(words), np.bool_)
+    for place, counts in enumerate((input_counts, output_counts)):
+        words[place:][bounds[:-1]], is_field[place:][bounds[:-1]] = counts, False
+    words[is_field] = field_ids
     bounds *= 4
     return number(memoryview(words.tobytes()), bounds[:-1], bounds[1:])
-
-
-def _spell(field_ids: Ints, offsets: Ints, input_counts: Ints, output_counts: Ints, words: Ints) -> None:
-    for node in range(len(input_counts)):
-        words[offsets[node] + 2 * node] = input_counts[node]
-        words[offsets[node] + 2 * node + 1] = output_counts[node]
-        for field in range(offsets[node], offsets[node + 1]):
-            words[field + 2 * node + 2] = field_ids[field]
-
-
-_SPELL = Loop(_spell)

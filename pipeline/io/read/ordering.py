@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from burnish import kernels
+from burnish.kernels.threads import in_parallel, parts_for
 from burnish.pipeline.errors import BadInputError, ConversionError
 from burnish.pipeline.io.read.columns import Columns, Mask
 from burnish.pipeline.io.wire.fields import Ints
@@ -60,12 +65,16 @@ class Dependencies:
 
     def arrange(self, order: Order, levels: Ints) -> Ints:
         """The nodes in the order asked for."""
+        if order != "bfs":
+            return self.depth_first(order)
+        follows_inputs = kernels.reachable(self.dst, self.src, self.node_count, self.input_readers, "cpu")
+        return np.argsort(2 * levels.astype(np.int64) + ~follows_inputs, kind="stable").astype(np.int32)
+
+    def depth_first(self, order: Order) -> Ints:
+        """From the sources for `dfs`, and for `keep` from each node in its stored order."""
         graph = self.src, self.dst, self.node_count
         if order == "dfs":
             return kernels.depth_first_order(*graph)
-        if order == "bfs":
-            follows_inputs = kernels.reachable(self.dst, self.src, self.node_count, self.input_readers, "cpu")
-            return np.argsort(2 * levels.astype(np.int64) + ~follows_inputs, kind="stable").astype(np.int32)
         stored = np.arange(self.node_count, dtype=np.int32)
         return stored if self.is_in_order else kernels.order_from_targets(*graph, stored)
 
@@ -77,20 +86,33 @@ def weight_mask(columns: Columns, outer: Mask | bool = False) -> Mask:
     return is_weight
 
 
-def sort_columns(
-    columns: Columns, device: Device, is_weight: Mask | None = None
-) -> tuple[Dependencies, kernels.Toposort]:
-    """Sort a stored graph by level, refusing one that has a cycle."""
-    dependencies = Dependencies.of(columns, weight_mask(columns) if is_weight is None else is_weight)
+def sort_columns(columns: Columns, device: Device) -> kernels.Toposort:
+    """Sort stored graphs by level, refusing one that has a cycle."""
+    with _naming_cycles(columns):
+        return Dependencies.of(columns, weight_mask(columns)).sort(device)
+
+
+def arrange_columns(
+    columns: Columns, dependencies: Dependencies, device: Device, order: Order
+) -> tuple[kernels.Toposort, Ints]:
+    """The level sort, and the nodes graph by graph in the order asked for."""
+    with _naming_cycles(columns):
+        if order == "bfs" or parts_for(columns.node_count) == 1 or dependencies.is_in_order:
+            sort = dependencies.sort(device)
+            rows = dependencies.arrange(order, sort.levels)
+        else:
+            # A depth-first search cannot be shared among threads, but it needs no levels.
+            tasks: list[tuple[Any, ...]] = [(dependencies.sort, device), (dependencies.depth_first, order)]
+            sort, rows = in_parallel(operator.call, tasks)
+    return sort, rows[columns.node_graphs[rows].argsort(kind="stable")] if columns.graph_count > 1 else rows
+
+
+@contextmanager
+def _naming_cycles(columns: Columns) -> Iterator[None]:
     try:
-        return dependencies, dependencies.sort(device)
+        yield
     except kernels.CycleError as error:
         raise cycle_error([columns.describe_node(row) for row in shown_part(error.cycle)], error) from error
-
-
-def graph_by_graph(columns: Columns, rows: Ints) -> Ints:
-    """Keep the order of these nodes within each graph."""
-    return rows[columns.node_graphs[rows].argsort(kind="stable")] if columns.graph_count > 1 else rows
 
 
 def shown_part(cycle: list[int]) -> list[int]:

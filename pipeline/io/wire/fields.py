@@ -83,6 +83,9 @@ def _read_varint(data: Any, at: int, end: int) -> tuple[int, int]:
 
 def _read_field(data: Any, at: int, end: int) -> tuple[int, int, int]:
     """The tag and the payload's span of the field at `at`. The tag is -1 if the field is damaged."""
+    if at + 1 < end and 8 <= data[at] < 128 and data[at] & 7 == DELIMITED and data[at + 1] < 128:
+        stop = at + 2 + data[at + 1]
+        return (data[at] + 0, at + 2, stop) if stop <= end else (-1, at, at)
     field_tag, start = _read_varint(data, at, end)
     wire_type = field_tag & 7
     length = -1
@@ -187,6 +190,14 @@ def scan(data: memoryview, starts: Ints, ends: Ints) -> Fields:
         expected = capacity = 4 * capacity if count == _FULL else count
 
 
+def _is_message(data: Any, at: int, end: int) -> bool:
+    while at < end:
+        field_tag, _, at = _read_field(data, at, end)
+        if field_tag < 0:
+            return False
+    return True
+
+
 def _group(
     data: Any, starts: Any, ends: Any, uses: Any, table: Any, bounds: Any, places: Any, first: int, last: int
 ) -> bool:
@@ -207,11 +218,8 @@ def _group(
                 if field_tag < 0:
                     return False
             use = uses[field_tag if field_tag < 128 else 0]
-            inner = start
-            while use & CHECKED and inner < stop:
-                field_tag, _, inner = _read_field(data, inner, stop)
-                if field_tag < 0:
-                    return False
+            if use & CHECKED and not _is_message(data, start, stop):
+                return False
             group = use & 3
             place = cursors[group]
             cursors[group] = place + 1
@@ -220,14 +228,14 @@ def _group(
                 table[half + place] = stop
             at = stop
         if half:
-            for group in range(4):
-                bounds[group * row + message + 1] = cursors[group]
+            at = message + 1
+            bounds[at], bounds[row + at], bounds[2 * row + at], bounds[3 * row + at] = cursors
     for group in range(4):
         places[group] = cursors[group]
     return True
 
 
-_GROUP = Loop(_group, _read_field, _read_varint)
+_GROUP = Loop(_group, _is_message, _read_field, _read_varint)
 
 
 class SpanLists(NamedTuple):

@@ -10,7 +10,7 @@ import numpy as np
 
 from burnish import kernels
 from burnish.pipeline.io.read.columns import Columns, Mask
-from burnish.pipeline.io.read.ordering import graph_by_graph, sort_columns, weight_mask
+from burnish.pipeline.io.read.ordering import Dependencies, arrange_columns, weight_mask
 from burnish.pipeline.io.wire import spans, tags
 from burnish.pipeline.io.wire.chunks import Chunk, Deferred, nested
 from burnish.pipeline.io.wire.fields import Ints, Span, walk
@@ -37,10 +37,9 @@ class Reorderer:
     def _arrange(self, columns: Columns, outer_weights: Mask | bool) -> _Arranged:
         """`outer_weights` says which of the subgraphs' `free_ids` are initializers."""
         is_weight = weight_mask(columns, outer_weights)
-        dependencies, sort = sort_columns(columns, self._device, is_weight)
-        self.sorts[columns] = sort
-        rows = graph_by_graph(columns, dependencies.arrange(self._order, sort.levels))
-        del dependencies
+        self.sorts[columns], rows = arrange_columns(
+            columns, Dependencies.of(columns, is_weight), self._device, self._order
+        )
         moved = bool((rows[1:] < rows[:-1]).any())
         self.changed |= moved
         inner = columns.inner and self._arrange(columns.inner, is_weight[columns.captured])

@@ -7,6 +7,7 @@ import onnx
 import pytest
 
 from benchmarks import awkward, hugegraph
+from burnish import BadInputError
 from burnish.kernels import jit, threads
 from burnish.pipeline.io.wire import numbering, spans
 from burnish.pipeline.io.write import reorder, staging
@@ -61,6 +62,14 @@ class TestCompiled:
         assert (
             sort_file(tmp_path / "in.onnx", tmp_path / "b.onnx", Options(order=order)).result == report.result
         )
+
+    @pytest.mark.parametrize("order", ["keep", "dfs"])
+    def test_a_cycle_is_told_by_its_nodes(self, order, tmp_path):
+        model = awkward.make("A chain of n Identities", 100)
+        model.graph.node[50].input[0] = "v52"
+        onnx.save(model, tmp_path / "in.onnx")
+        with pytest.raises(BadInputError, match="Identity 'v51' -> Identity 'v52' -> Identity 'v51'"):
+            sort_file(tmp_path / "in.onnx", tmp_path / "out.onnx", Options(order=order))
 
 
 SAME_NAMES = """g (float x, bool c) => (float y) {
