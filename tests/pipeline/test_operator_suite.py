@@ -60,6 +60,21 @@ def _fault(model, feed, expected, case):
     return None
 
 
+def _is_the_operator(result, feed, case, cases):
+    """Whether a function body that was fused again gives what onnxruntime gives for the operator itself.
+
+    In float16, that kernel can be one rounding further from the expected outputs than the body is.
+    """
+    name, is_body, _ = case.name.partition("_expanded")
+    whole = next((each.model for each in cases if is_body and each.name == name), None)
+    if whole is None or [node.op_type for node in result.graph.node] != [whole.graph.node[0].op_type]:
+        return False
+    inputs = {
+        port.name: _plain(data) for port, data in zip(whole.graph.input, case.data_sets[0][0], strict=True)
+    }
+    return _fault(result, feed, session(whole).run(None, inputs), case) is None
+
+
 def test_results_give_the_expected_outputs_wherever_the_originals_do():
     # One test for both variants, since each test process would have to build the cases anew.
     cases = _cases()
@@ -81,7 +96,9 @@ def _check(cases, variant):
         changed += result.report.changed
         if (fault := _fault(result.model, feed, expected, case)) is None:
             right += 1
-        elif _fault(model, feed, expected, case) is None:
+        elif _fault(model, feed, expected, case) is None and not _is_the_operator(
+            result.model, feed, case, cases
+        ):
             faults[case.name] = fault
     print(f"{len(cases)} cases: {changed} changed, {right} right in onnxruntime, {len(faults)} faults")
     assert not faults, "\n".join(f"{name}: {fault}" for name, fault in faults.items())
