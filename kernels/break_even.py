@@ -11,7 +11,7 @@ from burnish.kernels.sort import toposort
 from burnish.kernels.threads import set_thread_budget, thread_budget
 from burnish.kernels.thresholds import Thresholds
 
-SIZES = [thresholds.FEWEST_EDGES * 4**step for step in range(6)]
+SIZES: list[int] = [thresholds.FEWEST_EDGES * 4**step for step in range(6)]
 NEVER = MAX_EDGES + 1
 
 _REPEATS = 3

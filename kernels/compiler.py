@@ -9,7 +9,7 @@ from typing import Any
 import numba
 from llvmlite import ir
 from numba.core import caching, cgutils
-from numba.core.runtime import rtsys
+from numba.core.runtime.nrt import rtsys
 from numba.extending import intrinsic, overload, register_jitable
 
 from burnish.kernels import jit
@@ -46,7 +46,7 @@ class _Cache(caching.FunctionCache):
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         """Cached code needs Numba's runtime, but not its library of functions, which is slow to import."""
-        rtsys.initialize(target_context)  # type: ignore[no-untyped-call]
+        rtsys.initialize(target_context)
         with suppress(OSError):
             return self._load_overload(sig, target_context)  # type: ignore[no-untyped-call]
         return None
@@ -54,6 +54,9 @@ class _Cache(caching.FunctionCache):
     def save_overload(self, sig: Any, data: Any) -> None:
         with suppress(OSError):
             super().save_overload(sig, data)  # type: ignore[no-untyped-call]
+
+
+_intrinsic: Callable[[Callable[..., Any]], Any] = intrinsic
 
 
 def _address(context: Any, builder: Any, types: Any, arguments: Any, position: int) -> Any:
@@ -64,7 +67,7 @@ def _address(context: Any, builder: Any, types: Any, arguments: Any, position: i
     )
 
 
-@intrinsic  # type: ignore[untyped-decorator]
+@_intrinsic
 def _prefetch(_typing_context: Any, array: Any, index: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         address = builder.bitcast(_address(context, builder, signature.args, arguments, 0), cgutils.voidptr_t)
@@ -78,7 +81,7 @@ def _prefetch(_typing_context: Any, array: Any, index: Any) -> Any:
     return numba.void(array, index), generate
 
 
-@intrinsic  # type: ignore[untyped-decorator]
+@_intrinsic
 def _fetch_add(_typing_context: Any, array: Any, index: Any, amount: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         address = _address(context, builder, signature.args, arguments, 0)
@@ -88,7 +91,7 @@ def _fetch_add(_typing_context: Any, array: Any, index: Any, amount: Any) -> Any
     return array.dtype(array, index, array.dtype), generate
 
 
-@intrinsic  # type: ignore[untyped-decorator]
+@_intrinsic
 def _load_word(_typing_context: Any, data: Any, at: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         address = _address(context, builder, signature.args, arguments, 0)
@@ -97,11 +100,11 @@ def _load_word(_typing_context: Any, data: Any, at: Any) -> Any:
     return numba.uint64(data, at), generate
 
 
-@intrinsic  # type: ignore[untyped-decorator]
+@_intrinsic
 def _copy_bytes(_typing_context: Any, target: Any, to: Any, source: Any, start: Any, count: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        addresses = (_address(context, builder, signature.args, arguments, position) for position in (0, 2))
-        cgutils.raw_memcpy(builder, *addresses, arguments[4], 1)
+        to, start = (_address(context, builder, signature.args, arguments, position) for position in (0, 2))
+        cgutils.raw_memcpy(builder, to, start, arguments[4], 1)
         return context.get_dummy_value()
 
     return numba.void(target, to, source, start, numba.intp), generate

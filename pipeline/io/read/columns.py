@@ -91,7 +91,7 @@ class Columns:
         self.records = scan(data, starts, ends)
         """The graphs' own fields."""
         self.is_node: Mask = self.records.tag == (tags.FUNCTION_NODE if is_function else tags.GRAPH_NODE)
-        self._others = np.flatnonzero(~self.is_node)
+        self._others: npt.NDArray[np.intp] = np.flatnonzero(~self.is_node)
         self.node_count = len(self.is_node) - len(self._others)
 
         reads, writes, operator_fields, self._labels = group_fields(data, *self._node_spans(), _NODE_FIELDS)
@@ -114,14 +114,14 @@ class Columns:
         self.writes, self.reads = Runs(ids[4], writes.offsets), Runs(ids[5], reads.offsets)
         self.captured = ids[6]
         """What the `free_ids` of `inner` are called here."""
-        self.value_graphs = np.zeros(len(self._name_starts), np.int32)
+        self.value_graphs: Ints = np.zeros(len(self._name_starts), np.int32)
         """The graph that each value is named in."""
         if self.graph_count > 1:
             self._tell_graphs_apart(ids)
         self.producers = np.full(len(self._name_starts), -1, np.int32)
         self.producers[self.writes.ids] = self.writes.rows()
         self.producers[NO_NAME] = -1
-        self.free_ids = self._undefined_ids()
+        self.free_ids: Ints = self._undefined_ids()
         """The values that must come from an outer graph, graph by graph."""
 
     @classmethod
@@ -142,7 +142,7 @@ class Columns:
             parse(NodeProto, record)
 
     def _records_with(self, tag: int) -> npt.NDArray[np.intp]:
-        return self._others[self.records.tag[self._others] == tag]
+        return self._others.compress(self.records.tag[self._others] == tag)
 
     def payloads(self, tag: int) -> tuple[Ints, Ints]:
         """The spans of the graphs' own fields of one kind, which is not that of nodes."""

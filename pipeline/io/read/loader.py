@@ -193,13 +193,13 @@ class Loader:
             graphs=graphs,
             results=[[*map(values.__getitem__, ids)] for ids in targets],
             offsets=columns.node_graphs[rows].searchsorted(np.arange(len(graphs) + 1)).tolist(),
-            operators=[*map(decoded.__getitem__, columns.operator_ids[rows].tolist())],  # type: ignore[arg-type]
+            operators=[*map(decoded.__getitem__, columns.operator_ids[rows].tolist())],  # type: ignore[list-item]
             inputs=[*columns.reads.split(reads, rows)],
             outputs=[*columns.writes.split(writes, rows)],
             labels=columns.labels(rows),
             is_unreached=(~schedule.is_needed[rows]).tolist(),
             first_subgraphs=columns.subgraph_offsets[rows].tolist() if columns.inner else [],
-            inner=columns.inner and self._read_graphs(columns.inner, captured),
+            inner=self._read_graphs(columns.inner, captured) if columns.inner else None,
         )
 
     def _load_constant_nodes(
@@ -222,7 +222,7 @@ class Loader:
 
     def _join_graph(self, parts: _Parts, index: int, owner: Node | None) -> Graph:
         graph = parts.graphs[index]
-        graph.owner, graph.parent = owner, owner and owner.graph
+        graph.owner, graph.parent = owner, owner.graph if owner else None
         self._join_nodes(parts, index)
         graph.sink = Node(SINK, parts.results[index], [], b"", graph, next(self._positions))
         return graph

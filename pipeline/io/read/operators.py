@@ -162,7 +162,7 @@ def _number_nodes(
     count = len(input_counts)
     if 4 * (2 * count + len(field_ids)) >= 2**31:
         raise BadInputError(f"the graph has {count:,} nodes, which is past the limit")
-    bounds = np.arange(0, 2 * count + 2, 2, np.int32)
+    bounds = np.arange(0, 2 * count + 2, 2, dtype=np.int32)
     bounds += offsets
     words = np.empty(bounds[-1], np.int32)
     is_field = np.ones(len(words), np.bool_)

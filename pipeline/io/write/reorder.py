@@ -42,7 +42,7 @@ class Reorderer:
         )
         moved = bool((rows[1:] < rows[:-1]).any())
         self.changed |= moved
-        inner = columns.inner and self._arrange(columns.inner, is_weight[columns.captured])
+        inner = self._arrange(columns.inner, is_weight[columns.captured]) if columns.inner else None
         return _Arranged(columns, rows, moved, inner, self._rewrite_tensor)
 
 
@@ -116,7 +116,10 @@ class _Arranged:
         if last - first <= _FEW_RECORDS:
             return spans.slices(data, starts, ends)
         bounds = spans.offsets(ends - starts)
-        cuts = [*bounds.searchsorted(np.arange(0, bounds[-1], _CHUNK_BYTES, np.int32)).tolist(), last - first]
+        cuts = [
+            *bounds.searchsorted(np.arange(0, bounds[-1], _CHUNK_BYTES, dtype=np.int32)).tolist(),
+            last - first,
+        ]
         return [
             Deferred(
                 int(bounds[stop] - bounds[start]),
