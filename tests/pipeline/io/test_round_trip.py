@@ -24,7 +24,12 @@ def test_fields_of_a_future_onnx_pass_through(options):
     marks = [wire.field(wire.tag(900), f"mark {number}".encode()) for number in range(len(parts))]
     for part, mark in zip(parts, marks, strict=True):
         part.MergeFromString(mark)
-    encoded = converted(model, **options).model.SerializeToString()
+    result = converted(model, **options).model
+    # A Cast that float16 adds is labelled after the node that it serves.
+    for node in result.graph.node:
+        if node.op_type == "Cast":
+            node.DiscardUnknownFields()
+    encoded = result.SerializeToString()
     assert [encoded.count(mark) for mark in marks] == [1] * len(marks)
 
 
