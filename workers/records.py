@@ -47,8 +47,8 @@ class BatchRecord(_Stored):
     force: bool = False
     overwrite: bool = False
     publish: bool = False
-    prune: tuple[str, ...] | None = None
-    """With `--prune`, the results whose source is gone."""
+    prune: dict[str, str] | None = None
+    """With `--prune`, the results whose source is gone, each with the stamp that its report had then."""
     urgent: bool = False
     created: datetime
 

@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import computed_field
 
-from burnish.workers.records import BATCHES_FOLDER, SUMMARY_FILE, Kind, Record
+from burnish.workers.records import BATCHES_FOLDER, NOT_PUBLISHED, SUMMARY_FILE, Kind, Record
 
 
 class Status(Record):
@@ -35,7 +35,7 @@ class Status(Record):
     @property
     def summary(self) -> str | None:
         """The path or URL of the batch's `summary.json`, once it is stored."""
-        is_stored = self.state == "ended" and self.summary_error is None
+        is_stored = self.state == "ended" and NOT_PUBLISHED in (self.summary_error or NOT_PUBLISHED)
         return f"{self.destination}/{BATCHES_FOLDER}/{self.batch}/{SUMMARY_FILE}" if is_stored else None
 
     @property

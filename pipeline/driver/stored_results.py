@@ -166,9 +166,11 @@ class Slot:
         files = files_of(made, report, self.model.name)
         like = self._access() or like
         _copy_access(like, files.values())
-        # A side file that is named by its contents stays, since other models may share it.
+        # Other models may share a side file that is named by its contents, or lies outside a batch's care.
         unshared = [name for name in self.names[1:] if not file_names.is_named_by_contents(name)]
-        obsolete = [name for name in unshared if name not in files and self.is_ours(name)]
+        obsolete = [
+            name for name in unshared if report.placement and name not in files and self.is_ours(name)
+        ]
         intent: Marks = {}
         for name, path in files.items():
             if not file_names.is_named_by_contents(name):

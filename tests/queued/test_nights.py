@@ -8,6 +8,8 @@ import pytest
 
 import burnish
 from burnish.pipeline.errors import BadInputError, OptionError
+from burnish.workers.engine.pruning import prunable
+from burnish.workers.storage.locating import locate
 from burnish.workers.submit.preview import preview
 from tests.queued.in_process import contents, plan_of, run_here, states
 from tests.queued.models import (
@@ -117,6 +119,8 @@ def test_flags_override_the_top_level_and_later_tables_override_all(zoo, tmp_pat
         ("[[models]]\nfp16 = true", "needs a pattern"),
         ("[models]\nmatch = 'a*'", r"\[\[models\]\]"),
         ("opset = 'new'", "opset = 'new'"),
+        ("dim = ['batch=1']", "as in dim = {batch = 1}"),
+        ("max-error = 0.1", "--max-error needs --variant"),
         ("fp16 = True", "line 1"),
         ("skip = 'no-such-pass'", "no-such-pass"),
         ("fp16 = true\n[[models]]\nmatch = 'text'\nvariant = 'q4'", "for text/b.onnx, --fp16 replaces"),
@@ -189,6 +193,42 @@ def test_prune_knows_the_first_releases_results_by_its_summaries(zoo, out):
     write_files(out, {"_batches/old/summary.json": json.dumps(summary).encode()})
     shutil.rmtree(zoo)
     assert run_here(write_models(zoo, "new.onnx"), out, prune=True)["pruned"] == ["a.onnx", "a.onnx.json"]
+
+
+def test_prune_keeps_a_result_whose_source_has_come_back_since_the_submission(zoo, out, tmp_path):
+    run_here(zoo, out)
+    (zoo / "a.onnx").unlink()
+    waiting = plan_of(zoo, out, prune=True)
+    run_here(write_files(zoo, {"a.onnx": dense_model(7)}), out)
+    assert list(waiting.batch.prune) == ["a.onnx"]
+    assert prunable(locate(out), waiting.batch.prune, tmp_path) == {}
+
+
+def test_new_weights_prune_the_old_side_file_and_variants_that_are_not_made_again(zoo, out):
+    run_here(zoo, out, external_data=True, variants="fp16")
+    old = [
+        name for stem in ("a", "a_fp16") for name in read_report(out / f"{stem}.onnx")["result"]["side_files"]
+    ]
+    write_files(zoo, {"a.onnx": dense_model(7)})
+    planned = burnish.run(zoo, out, external_data=True, prune=True, dry_run=True)
+    pruned = run_here(zoo, out, external_data=True, prune=True)["pruned"]
+    assert pruned == sorted([*old, "a_fp16.onnx", "a_fp16.onnx.json"])
+    assert pruned == [each.name for each in planned if each.action == "prune"]
+
+
+def test_an_emptied_zoo_does_not_take_another_destination_for_its_source(zoo):
+    for out in ("small", "half"):
+        run_here(zoo, zoo / out)
+    for name in ("a.onnx", "text/b.onnx"):
+        (zoo / name).unlink()
+    with pytest.raises(BadInputError, match="nothing but the results"):
+        run_here(zoo, zoo / "half", prune=True)
+
+
+def test_a_default_for_variants_passes_over_models_without_any(zoo, out):
+    (zoo / "zoo.toml").write_text(f"max-error = 0.1\n{CONFIG}")
+    plan = plan_of(zoo, out, config=zoo / "zoo.toml")
+    assert [job.record.options.max_error for job in plan.jobs] == [None, 0.1]
 
 
 def test_a_dry_run_says_what_the_run_then_does(zoo, out):

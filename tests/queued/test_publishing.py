@@ -6,6 +6,7 @@ from contextlib import closing
 import onnx
 import pytest
 
+import burnish
 from burnish.pipeline.errors import BurnishError, ConversionError
 from burnish.workers.storage.locating import locate
 from tests.queued.hub_server import REPOSITORY, TOKEN, Hub
@@ -44,6 +45,14 @@ def test_publishing_keeps_the_repositorys_paths(tmp_path, part):
     assert run_here(source, out, publish=True, variants=["int8"])["totals"]["skipped"] == 1
 
 
+def test_optimize_leaves_the_side_file_of_a_published_model_that_it_replaces(tmp_path):
+    out = tmp_path / "out"
+    run_here(write_files(tmp_path / "zoo", {"a.onnx": dense_model()}), out, publish=True, external_data=True)
+    (out / "backup.onnx").write_bytes((out / "a.onnx").read_bytes())
+    burnish.optimize_file(out / "backup.onnx", out / "a.onnx")
+    assert onnx.load(out / "backup.onnx").graph.initializer[0].raw_data
+
+
 def test_a_configuration_above_the_named_folder_is_not_published(tmp_path):
     write_files(tmp_path, {"config.json": b'{"password": "dummy"}', "zoo/a.onnx": dense_model()})
     run_here(tmp_path / "zoo", tmp_path / "out", publish=True)
@@ -63,6 +72,8 @@ def test_a_published_folder_follows_its_source_but_keeps_the_users_edits(tmp_pat
     assert json.loads((out / "a/config.json").read_text())["transformers.js_config"] == {"dtype": "q8"}
 
     (out / "a/config.json").write_text("mine")
+    planned = burnish.run(zoo, out, publish=True, dry_run=True)
+    assert [each.name for each in planned if each.action == "fail"] == ["a/config.json"]
     with pytest.raises(ConversionError, match=r"a/config\.json is not replaced"):
         run_here(zoo, out, publish=True)
     (zoo / "a").rename(tmp_path / "retired")

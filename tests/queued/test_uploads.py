@@ -73,6 +73,13 @@ def test_staging_keeps_uploads_out_of_the_destination_and_cancel_removes_them(cl
     assert batch.wait(90).cancelled == 1 and staging.names() == []
 
 
+def test_cancel_removes_the_uploads_even_without_a_worker(fleet):
+    batch = fleet.submit(write_models(fleet.models, "a.onnx"), staging=fleet.folder / "staging")
+    assert list(fleet.folder.glob("staging/**/*.onnx"))
+    batch.cancel()
+    assert not list(fleet.folder.glob("staging/**/*.onnx"))
+
+
 def test_a_local_staging_folder_gets_copies(staffed):
     write_models(staffed.models, "a.onnx")
     assert staffed.submit(staging=staffed.folder / "staging").wait(90).succeeded

@@ -1,6 +1,8 @@
 """A batch's last job: remove what nothing needs any more, complete published folders, store the summary."""
 
+import json
 import posixpath
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -8,12 +10,14 @@ from burnish.pipeline.driver.stored_results import Slot, read_report, write_byte
 from burnish.pipeline.errors import BadInputError, ConversionError
 from burnish.pipeline.file_names import REPORT_SUFFIX
 from burnish.pipeline.local_paths import without_local_paths
+from burnish.pipeline.options import Options
 from burnish.workers.engine import repositories
 from burnish.workers.engine.context import OrderContext
+from burnish.workers.engine.job_files import remove_uploaded_sources
 from burnish.workers.engine.protocol import Summarize
 from burnish.workers.engine.pruning import prune
 from burnish.workers.figures import Entry, Figures
-from burnish.workers.records import NOT_PUBLISHED
+from burnish.workers.records import NOT_PUBLISHED, SUMMARY_FILE
 from burnish.workers.reporting.files import batch_files
 from burnish.workers.reporting.summary import MOST_REPORTS, Summary, Totals
 from burnish.workers.storage.local import LocalPlace
@@ -26,16 +30,19 @@ def summarize(task: Summarize, context: OrderContext) -> None:
     batch, entries = context.batch, sorted(task.entries.values(), key=lambda entry: entry.name)
     context.await_permission()
     # First of all, so that nothing that fails below leaves a source behind.
-    _remove_uploads(context, keeping=f"{repositories.UPLOADS}/")
+    remove_uploaded_sources(context.admit(locate(batch.uploads)))
     destination = context.admit(locate(batch.destination))
     with context.workspace("summary") as workspace:
         _drop_late_intents(entries, context, workspace)
         is_complete = not task.never_queued and all(entry.state != "cancelled" for entry in entries)
         pruned = []
         if batch.prune is not None and is_complete:
-            pruned = prune(destination, batch.prune, workspace, context.admit)
+            pruned = _pruned_before(context) + prune(destination, batch.prune, workspace, context.admit)
         problems = _publish(entries, context, workspace) if batch.publish else []
-        entries = [_without_local_paths(entry, destination) for entry in _with_reports(entries, context)]
+        entries = [
+            _without_local_paths(entry, destination, batch.options)
+            for entry in _with_reports(entries, context)
+        ]
         summary = Summary(
             batch=batch.id,
             kind=batch.kind,
@@ -44,7 +51,7 @@ def summarize(task: Summarize, context: OrderContext) -> None:
             created=batch.created,
             ended=datetime.now(UTC),
             never_queued=task.never_queued,
-            pruned=tuple(pruned),
+            pruned=tuple(sorted(set(pruned))),
             totals=Totals.of(entries),
             jobs=tuple(entries),
         )
@@ -62,10 +69,11 @@ def remove_upload(index: int, context: OrderContext) -> None:
     context.admit(locate(context.batch.uploads) / str(index)).remove_folder()
 
 
-def _remove_uploads(context: OrderContext, keeping: str) -> None:
-    uploads = context.admit(locate(context.batch.uploads))
-    names = [name for name, _ in uploads.files() if not name.startswith(keeping)]
-    in_parallel(lambda name: (uploads / name).remove(), names, uploads)
+def _pruned_before(context: OrderContext) -> list[str]:
+    """A batch ends once more after `retry`."""
+    with suppress(FileNotFoundError):
+        return list(json.loads(context.stored(f"{context.batch.folder}/{SUMMARY_FILE}").read())["pruned"])
+    return []
 
 
 def _drop_late_intents(entries: list[Entry], context: OrderContext, workspace: Path) -> None:
@@ -137,10 +145,11 @@ def _essentials(figures: Figures) -> tuple[object, ...]:
     return figures.nodes_after, figures.bytes_before, figures.bytes_after, figures.verified
 
 
-def _without_local_paths(entry: Entry, destination: Place) -> Entry:
+def _without_local_paths(entry: Entry, destination: Place, options: Options) -> Entry:
     """A summary gets published. Its local paths are relative to the folders that the user named."""
     is_local = "://" not in entry.source
-    folders = {str(destination): _label(destination)}
+    named = filter(None, (*options.verify_inputs, options.calibration))
+    folders = dict.fromkeys(map(posixpath.dirname, named), "") | {str(destination): _label(destination)}
     if is_local:
         folders[entry.source.removesuffix(entry.name).rstrip("/")] = ""
     cause = entry.cause and without_local_paths(entry.cause, folders)

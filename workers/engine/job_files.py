@@ -10,9 +10,11 @@ from blake3 import blake3
 from burnish.pipeline import file_names
 from burnish.pipeline.errors import BadInputError, SourceChangedError
 from burnish.pipeline.options import QUANTIZED_VARIANTS, Options
+from burnish.workers.engine import repositories
 from burnish.workers.records import BatchRecord, JobRecord
 from burnish.workers.storage.local import LocalPlace
 from burnish.workers.storage.locating import locate
+from burnish.workers.storage.parallel import in_parallel
 from burnish.workers.storage.place import Place
 
 
@@ -22,6 +24,12 @@ def quantizes(options: Options) -> bool:
 
 def calibration_files(folder: Place) -> list[Place]:
     return [folder / name for name in sorted(folder.names()) if name.endswith(".npz") and name[0] != "."]
+
+
+def remove_uploaded_sources(uploads: Place) -> None:
+    """All of a batch's uploads but those that its last job is to publish."""
+    names = [name for name, _ in uploads.files() if not name.startswith(f"{repositories.UPLOADS}/")]
+    in_parallel(lambda name: (uploads / name).remove(), names, uploads)
 
 
 def origin_of(source: Place) -> str:

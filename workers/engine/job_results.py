@@ -18,6 +18,8 @@ from burnish.workers.records import BatchRecord, JobRecord
 from burnish.workers.storage.locating import locate
 from burnish.workers.storage.place import Place
 
+SOURCE_HAS_CHANGED = "the source has changed"
+
 
 class JobResults:
     """`folder` is for downloads. A result's `parent` is the report of what it is derived from."""
@@ -121,7 +123,7 @@ class JobResults:
         if key is None or parent is None:
             job = self.local_job()
             if (digest := source_digest(job.source)) != report.source.digest:
-                return "the source has changed"
+                return SOURCE_HAS_CHANGED
             take = fingerprints.sort_fingerprint if self._batch.kind == "sort" else fingerprints.fingerprint
             wanted, others = take(job, digest), "the verification inputs, the installed passes"
         elif key == "quantized":

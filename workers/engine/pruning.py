@@ -2,27 +2,54 @@
 
 import posixpath
 import tempfile
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from burnish.pipeline.driver.stored_results import Slot, stored_digest
 from burnish.pipeline.errors import BadInputError
-from burnish.pipeline.file_names import is_named_by_contents, result_of_report
+from burnish.pipeline.file_names import (
+    is_named_by_contents,
+    parent_of_variant,
+    report_names,
+    result_of_report,
+)
+from burnish.pipeline.report import Report
+from burnish.workers.engine.job_results import SOURCE_HAS_CHANGED
 from burnish.workers.engine.repositories import unchanged_companions
 from burnish.workers.storage.local import LocalPlace
 from burnish.workers.storage.parallel import in_parallel
 from burnish.workers.storage.place import Place
 
 
-def prunable(destination: Place, orphans: Iterable[str], folder: Path) -> dict[str, str]:
-    """The files to remove, in order, each with the reason. `orphans` are results whose source is gone."""
-    stored = {name for name, _ in destination.files()}
+def prunable(
+    destination: Place, orphans: Mapping[str, str], folder: Path, replaced: Mapping[str, str] | None = None
+) -> dict[str, str]:
+    """The files to remove, in order, each with the reason.
+
+    `orphans` are as in a batch's record. A dry run gives the results that would be `replaced`, and why.
+    """
+    stored, replaced = {name for name, _ in destination.files()}, replaced or {}
+
+    def reason_and_slot(name: str) -> tuple[str | None, Slot]:
+        slot = Slot(destination / name, folder)
+        # The source may have come back, and a later batch may have stored its result.
+        if name in orphans and slot.report_file.stamp() == orphans[name]:
+            return "its source is gone", slot
+        parent = parent_of_variant(name)
+        if parent and name not in replaced:
+            main = Slot(destination / parent, folder).report
+            if _is_outdated(slot.report, main, replaced.get(parent) == SOURCE_HAS_CHANGED):
+                return "it is a variant of an earlier version of its source", slot
+        return None, slot
+
+    candidates = sorted({*orphans, *(name for name in stored if parent_of_variant(name) in stored)})
     found: dict[str, str] = {}
-    for orphan in orphans:
-        within = posixpath.dirname(orphan)
-        for name in Slot(destination / orphan, folder).removable():
-            found[posixpath.join(within, name)] = "its source is gone"
+    for name, (reason, slot) in zip(
+        candidates, in_parallel(reason_and_slot, candidates, destination), strict=True
+    ):
+        if reason:
+            found |= {posixpath.join(posixpath.dirname(name), each): reason for each in slot.removable()}
 
     with_models = {
         above for name in stored - found.keys() if _is_model(name) for above in _folders_above(name)
@@ -36,17 +63,20 @@ def prunable(destination: Place, orphans: Iterable[str], folder: Path) -> dict[s
         if is_named_by_contents(name):
             side_files.setdefault(within, []).append(name)
 
+    going = {*found, *replaced, *(report for name in replaced for report in report_names(name))}
+
     def unneeded(within: str) -> list[str]:
-        leaving = {posixpath.basename(name) for name in found if posixpath.dirname(name) == within}
+        leaving = {posixpath.basename(name) for name in going if posixpath.dirname(name) == within}
         names = _unneeded_side_files(_within(destination, within), side_files[within], leaving, folder)
         return [posixpath.join(within, name) for name in names]
 
     unnamed = [name for names in in_parallel(unneeded, list(side_files), destination) for name in names]
-    return found | dict.fromkeys(unnamed, "no report names this side file")
+    unless = ", unless a replaced result keeps its weights" if replaced else ""
+    return found | dict.fromkeys(unnamed, f"no report names this side file{unless}")
 
 
 def prune(
-    destination: Place, orphans: Iterable[str], folder: Path, admit: Callable[[Place], Place]
+    destination: Place, orphans: Mapping[str, str], folder: Path, admit: Callable[[Place], Place]
 ) -> list[str]:
     names = list(prunable(destination, orphans, folder))
     for name in names:
@@ -58,6 +88,13 @@ def prune(
             with suppress(OSError):
                 (destination.path / emptied).rmdir()
     return sorted(names)
+
+
+def _is_outdated(variant: Report | None, main: Report | None, source_has_changed: bool) -> bool:
+    if not (variant and variant.variant and variant.placement and main and main.placement):
+        return False
+    is_other_version = source_has_changed or variant.source.digest != main.source.digest
+    return is_other_version and variant.placement.origin == main.placement.origin
 
 
 def _unneeded_side_files(

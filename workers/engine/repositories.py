@@ -69,10 +69,8 @@ def store_companions(files: Mapping[str, bytes], folder: Place, workspace: Path,
     known = read_marks(folder / MANIFEST) or {}
     stored = {name: _digest_at(folder / name) for name in files}
     wanted = {name: blake3(contents).hexdigest() for name, contents in files.items()}
-    due = [name for name in files if stored[name] != wanted[name]]
-    for name in due:
-        if not (overwrite or stored[name] is None or stored[name] in known.get(name, ())):
-            raise refusal(folder / name)
+    foreign = [] if overwrite else [name for name in files if is_in_the_way(folder / name, files[name])]
+    due = [name for name in files if stored[name] != wanted[name] and name not in foreign]
 
     def declare(marks: Marks) -> None:
         write_bytes(folder / MANIFEST, json.dumps(known | marks, indent=2).encode(), workspace)
@@ -82,6 +80,15 @@ def store_companions(files: Mapping[str, bytes], folder: Place, workspace: Path,
         for name in due:
             write_bytes(folder / name, files[name], workspace)
         declare({name: [wanted[name]] for name in due})
+    if foreign:
+        raise refusal(folder / foreign[0])
+
+
+def is_in_the_way(file: Place, successor: bytes) -> bool:
+    stored = _digest_at(file)
+    if stored in (None, blake3(successor).hexdigest()):
+        return False
+    return stored not in (read_marks(file.parent / MANIFEST) or {}).get(file.name, ())
 
 
 def unchanged_companions(folder: Place) -> list[str]:

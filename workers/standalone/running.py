@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, Literal, get_args, overload
 
 from burnish.kernels.threads import usable_cores
 from burnish.pipeline.errors import OptionError
@@ -22,11 +22,20 @@ from burnish.workers.storage.locating import locate
 from burnish.workers.submit.lists import Reference
 from burnish.workers.submit.plan import BatchOptions, BatchPlan, keyword_options, make_plan
 
+if TYPE_CHECKING:
+    from burnish.workers.submit.preview import Action
+
+Sources = Reference | Iterable[Reference]
+
 _SILENCE = logging.NullHandler()
 
 
+@overload
+def run(sources: Sources, out: Reference, *, dry_run: Literal[True], **options: Any) -> list["Action"]: ...
+@overload
+def run(sources: Sources, out: Reference, *, dry_run: Literal[False] = False, **options: Any) -> Summary: ...
 def run(
-    sources: Reference | Iterable[Reference],
+    sources: Sources,
     out: Reference,
     *,
     config: Reference | None = None,
@@ -36,13 +45,14 @@ def run(
     overwrite: bool = False,
     prune: bool = False,
     publish: bool = False,
+    dry_run: bool = False,
     concurrency: int | None = None,
     device: Device = "auto",
     time_limit: float | None = None,
     memory_limit: int | str | None = None,
     progress: Callable[[Status], None] = lambda status: None,
     **options: Any,
-) -> Summary:
+) -> "Summary | list[Action]":
     """Optimize many models on this machine, and return the batch's summary. A failed job raises nothing.
 
     Args:
@@ -55,6 +65,7 @@ def run(
         overwrite: Replace files in the destination that are not unchanged results of burnish.
         prune: Remove the results whose source is gone, and side files that no report names.
         publish: Store folders that Optimum and Transformers.js load as they are.
+        dry_run: Change nothing, and return what would be done: each file's `name`, `action` and `reason`.
         concurrency: Jobs at a time; by default, one for each core.
         device: Where to sort and to calibrate: "auto", "cpu" or "cuda".
         time_limit: Seconds after which an attempt is stopped.
@@ -78,9 +89,13 @@ def run(
     )
     with scratch_folder() as arrays:
         plan = make_plan(sources, out, keyword_options(options, config, arrays), how)
+        if dry_run:
+            from burnish.workers.submit.preview import preview
+
+            return preview(plan)
         limits: dict[str, object] = {"time_limit": time_limit, "memory_limit": memory_limit}
         status, _ = run_batch(plan, concurrency, device, limits, progress)
-    if status.summary is None:
+    if status.summary is None or status.summary_error:
         raise StoreError(f"the batch could not be completed: {status.summary_error}")
     return Summary.model_validate_json(locate(status.summary).read())
 

@@ -4,6 +4,9 @@ import logging
 import math
 import time
 from collections.abc import Callable
+from contextlib import suppress
+
+from pydantic import ValidationError
 
 from burnish.workers.errors import QueueOutageError
 from burnish.workers.ledger.batches import Batches
@@ -63,7 +66,13 @@ class Batch:
     def cancel(self) -> Status:
         """Drop the queued jobs. Running ones are stopped within seconds; `wait` returns after that."""
         self._batches.cancel(self.id)
-        return self.status()
+        status = self.status()
+        if status.state == "summarizing":
+            from burnish.workers.submit.uploads import remove_cancelled_uploads
+
+            with suppress(ValidationError):
+                remove_cancelled_uploads(self._batches.record(self.id))
+        return status
 
     def retry(self) -> Status:
         """Queue the failed jobs again, and no others. Their local files are uploaded again."""

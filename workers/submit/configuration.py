@@ -17,6 +17,8 @@ from burnish.workers.submit.lists import Reference, read_text
 from burnish.workers.submit.patterns import matches
 
 _FIELDS = {flag_of(name).removeprefix("--"): name for name in Options.model_fields} | {"verify": "verify"}
+_OF_VARIANTS = ("max_error", "calibration", "fp16_io")
+_TABLES = {"dims": "{batch = 1}", "input_shapes": "{image = [1, 3, 224, 224]}"}
 _WITH_COMMAS = ("outputs", "skip", "only", "enable", "variants")
 
 
@@ -45,10 +47,8 @@ class Configuration:
             if any(matches(name, pattern) for pattern in rule.patterns)
         )
         if matched not in self._merged:
-            fields = dict(self._defaults)
-            for number in matched:
-                fields |= self._rules[number].options
-            options = self._merged[matched] = Options(**fields)
+            own = {name: value for number in matched for name, value in self._rules[number].options.items()}
+            options = self._merged[matched] = Options(**self._applicable_defaults(own) | own)
             if problem := options.contradiction(flag_of):
                 raise OptionError(f"{self._file}: for {name}, {problem}" if self._file else problem)
         return self._merged[matched]
@@ -61,6 +61,25 @@ class Configuration:
                 f"{self._file}: no model matches {', '.join(map(repr, idle))}; a pattern is held against a "
                 f"result's path under the destination, such as {names[0]!r}"
             )
+
+    def _applicable_defaults(self, own: Mapping[str, Any]) -> dict[str, Any]:
+        """A default such as `max-error` is for those models to which a table gives a variant."""
+
+        def fits(name: str, table: Mapping[str, Any]) -> bool:
+            kinds = {
+                key: value
+                for key, value in ({**self._defaults, **table}).items()
+                if key in ("variants", "fp16")
+            }
+            return Options(**kinds, **{name: self._defaults[name]}).contradiction(flag_of) is None
+
+        return {
+            name: value
+            for name, value in self._defaults.items()
+            if name not in _OF_VARIANTS
+            or fits(name, own)
+            or not any(fits(name, r.options) for r in self._rules)
+        }
 
     def _read(self, file: Reference) -> dict[str, Any]:
         try:
@@ -98,6 +117,8 @@ def _options(table: Mapping[str, Any], where: str, folder: Place) -> dict[str, A
             value = not value
         if name in _WITH_COMMAS and isinstance(value, str):
             value = [item.strip() for item in value.split(",") if item.strip()]
+        if name in _TABLES and not isinstance(value, dict):
+            raise OptionError(f"{where}: write a table, as in {key} = {_TABLES[name]}")
         fields[name] = value
     try:
         checked = Options(**fields)

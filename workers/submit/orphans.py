@@ -16,7 +16,7 @@ from burnish.workers.storage.place import Place
 from burnish.workers.submit.sources import Source
 
 
-def find_orphans(sources: Iterable[Source], wanted: Collection[str], destination: Place) -> tuple[str, ...]:
+def find_orphans(sources: Iterable[Source], wanted: Collection[str], destination: Place) -> dict[str, str]:
     """Only results that were made from this batch's own folders, so that others may share the destination."""
     roots = set(filter(None, map(_root_of, sources)))
     stored = [name for name, _ in destination.files()]
@@ -28,18 +28,20 @@ def find_orphans(sources: Iterable[Source], wanted: Collection[str], destination
     def older_origins() -> dict[str, str]:
         return _origins_in_summaries(destination, stored)
 
-    def orphan(report_name: str) -> str | None:
+    def orphan(report_name: str) -> tuple[str, str] | None:
         name, report = str(file_names.result_of_report(report_name)), None
+        stamp = (destination / report_name).stamp()
         with suppress(FileNotFoundError):
             report = read_report(destination / report_name)
-        if report is None:
+        if report is None or stamp is None:
             return None
         origin = report.placement.origin if report.placement else older_origins().get(name)
         source_name = (report.variant and file_names.parent_of_variant(name)) or name
         places = [root / source_name for root in roots]
-        return name if any(origin_of(place) == origin and _is_gone(place) for place in places) else None
+        is_orphan = any(origin_of(place) == origin and _is_gone(place) for place in places)
+        return (name, stamp) if is_orphan else None
 
-    return tuple(sorted(filter(None, in_parallel(orphan, reports, destination, *roots))))
+    return dict(filter(None, in_parallel(orphan, reports, destination, *roots)))
 
 
 def _root_of(source: Source) -> Place | None:

@@ -5,15 +5,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
+from burnish.pipeline.driver.stored_results import refusal
 from burnish.pipeline.errors import BadInputError, ConversionError
 from burnish.pipeline.file_names import ResultKey
 from burnish.pipeline.report import Report
 from burnish.workers.engine.job_results import JobResults, parent_of
 from burnish.workers.engine.pruning import prunable
+from burnish.workers.engine.repositories import companions, is_in_the_way
 from burnish.workers.lifetime import scratch_folder
 from burnish.workers.records import BatchRecord, JobRecord, Record
 from burnish.workers.storage.locating import locate
 from burnish.workers.storage.parallel import in_parallel
+from burnish.workers.storage.place import Place
 from burnish.workers.submit.plan import BatchPlan
 
 
@@ -37,8 +40,20 @@ def preview(plan: BatchPlan) -> list[Action]:
         actions = [
             action for each in in_parallel(of_job, range(len(plan.jobs)), destination) for action in each
         ]
-        pruned = {} if batch.prune is None else prunable(destination, batch.prune, scratch)
+        if batch.publish and not batch.overwrite:
+            actions += _blocked_companions(plan, destination)
+        replaced = {each.name: each.reason for each in actions if each.action == "replace"}
+        pruned = {} if batch.prune is None else prunable(destination, batch.prune, scratch, replaced)
     return actions + [Action(name=name, action="prune", reason=pruned[name]) for name in sorted(pruned)]
+
+
+def _blocked_companions(plan: BatchPlan, destination: Place) -> list[Action]:
+    found = [companions(locate(job.record.source), job.record.name) for job in plan.jobs]
+    return [
+        Action(name=name, action="fail", reason=str(refusal(destination / name)))
+        for name, file in {name: file for each in found for name, file in each.items()}.items()
+        if (destination / name).stamp() and is_in_the_way(destination / name, file.read())
+    ]
 
 
 def _actions(batch: BatchRecord, job: JobRecord, index: int, folder: Path) -> Iterator[Action]:
@@ -58,7 +73,9 @@ def _actions(batch: BatchRecord, job: JobRecord, index: int, folder: Path) -> It
                 usual_name_is_taken=not key and job.report_name_is_taken, overwrite=batch.overwrite
             )
         except (BadInputError, ConversionError, FileNotFoundError) as error:
-            yield Action(name=name, action="fail", reason=str(error))
+            may_pass = isinstance(error, ConversionError) and is_stored and not slot.is_ours(slot.model.name)
+            unless = " (unless the new result has the same bytes)" if may_pass else ""
+            yield Action(name=name, action="fail", reason=f"{error}{unless}")
             if key is None:
                 return
             continue

@@ -106,7 +106,9 @@ class _Lister:
         sources = [source for source in found if not self._is_sample(source.place)]
         if not sources:
             raise BadInputError(f"{place}: found no {' or '.join(suffixes)} file")
-        return self._without_results(sources, place)
+        return self._without_results(
+            sources, place, holds_destination=not own.startswith("/") and "://" not in own
+        )
 
     def with_neighbours(self, sources: list[Source]) -> list[Source]:
         def completed(source: Source) -> Source:
@@ -134,9 +136,13 @@ class _Lister:
         suffix = Path(place.name).suffix.lower()
         raise BadInputError(f"{place}: expected an {' or '.join(self._suffixes)} file{hint.get(suffix, '')}")
 
-    def _without_results(self, sources: list[Source], given: Place) -> list[Source]:
-        """Another destination may lie among the sources. If there are only its results, they are meant."""
+    def _without_results(
+        self, sources: list[Source], given: Place, *, holds_destination: bool
+    ) -> list[Source]:
+        """Another destination may lie among the sources. Its results are meant if there is nothing else."""
         are_results = in_parallel(self._is_nested_result, sources, given)
+        if all(are_results) and holds_destination:
+            raise BadInputError(f"{given}: found nothing but the results of other batches")
         if all(are_results) or not any(are_results):
             return sources
         self._note(f"Left out {sum(are_results):,} results of other batches that lie within {given}.")

@@ -13,7 +13,7 @@ from burnish.pipeline.driver.stored_files import digest_of_files
 from burnish.pipeline.driver.watching import unchanged
 from burnish.pipeline.errors import BurnishError
 from burnish.workers.engine import repositories
-from burnish.workers.engine.job_files import JobFiles, calibration_files
+from burnish.workers.engine.job_files import JobFiles, calibration_files, remove_uploaded_sources
 from burnish.workers.errors import StoreError
 from burnish.workers.records import BatchRecord, JobRecord
 from burnish.workers.storage.local import LocalPlace
@@ -56,6 +56,13 @@ def upload_again(batch: BatchRecord, failed: Mapping[int, str]) -> dict[int, str
         return {index: job.model_dump_json(exclude_none=True) for index, job in upload_all(jobs).items()}
 
 
+def remove_cancelled_uploads(batch: BatchRecord) -> None:
+    """The batch's last job does the same, but there may be no worker to run it."""
+    with suppress(StoreError, OSError):
+        if batch.uploading:
+            remove_uploaded_sources(locate(batch.uploads))
+
+
 def remove_uploads(batch: BatchRecord, indexes: Iterable[int] | None = None) -> None:
     uploads = locate(batch.uploads)
     for folder in [uploads] if indexes is None else [uploads / str(index) for index in indexes]:
@@ -79,7 +86,9 @@ class _Uploads:
         except BurnishError as error:
             return job.model_copy(update={"problem": str(error)})
         except OSError as error:
-            return job.model_copy(update={"problem": f"{error.filename}: {error.strerror}"})
+            return job.model_copy(
+                update={"problem": f"{Path(error.filename or job.source).name}: {error.strerror}"}
+            )
 
     def _send(self, index: int, earlier: JobRecord) -> JobRecord:
         job = earlier.model_copy(update={"uploaded": False, "digest": None, "digests": None, "problem": None})
