@@ -238,7 +238,7 @@ def make_q4(path: Path) -> None:
 
 def memory_of(settings: Settings) -> Memory:
     path = settings.scratch / "large.onnx"
-    largest = write_large_decoder(path, settings.size(124, quick=2), settings.size(1024, quick=64))
+    largest = write_large_decoder(path, settings.size(32, quick=2), settings.size(2048, quick=64))
     with Child() as child:
         timing = child.attempt(PATIENCE, make_q4, path)[1]
     return Memory(path.with_name("weights.data").stat().st_size, largest, timing)

@@ -183,7 +183,12 @@ class VariantMaker:
             "worst_layers": allocation.worst_layers(),
             "kept_layers": tuple((allocation.kept_layers() + unfit)[:_MOST_KEPT_LISTED]),
         }
-        return derived.adding(described, _calibration_warnings(calibrated, precisions, variant))
+        warnings = _calibration_warnings(calibrated, precisions, variant)
+        if derived.written.staged.total_bytes > self._stored.total_bytes and set(precisions) - {
+            Precision.FLOAT
+        }:
+            warnings.append("it is larger than its parent, whose layers are too small to gain")
+        return derived.adding(described, warnings)
 
     def _measured(self, derived: Derived, variant: Variant) -> Derived:
         try:

@@ -28,6 +28,7 @@ FEWEST_WEIGHTS = 1024
 LARGEST_VALUE = 1e9
 """Beyond this, float32 cannot hold the squared products of activations and weights."""
 _NARROWEST = 16
+_NODES_PER_PRODUCT, _BYTES_PER_NODE, _NAMES_PER_NODE = 14, 64, 5
 _CONVOLUTIONS = ("Conv", "ConvTranspose")
 _RECURRENT = ("GRU", "LSTM", "RNN")
 
@@ -223,12 +224,20 @@ def _are_equal(first: Array, second: Array) -> bool:
     return np.array_equal(first[0], second[0]) and np.array_equal(first, second)
 
 
+def _is_worth_its_nodes(layer: Layer) -> bool:
+    """The nodes around a quantized product take room too, mostly for names that repeat the layer's."""
+    weights = math.prod(layer.shape)
+    saved = weights * (layer.stored.itemsize - 1) - 4 * sum(layer.shape)
+    added = len(layer.products) * _NODES_PER_PRODUCT * (_BYTES_PER_NODE + _NAMES_PER_NODE * len(layer.name))
+    return weights >= FEWEST_WEIGHTS and min(layer.shape) >= _NARROWEST and saved > added
+
+
 def _obstacle(layer: Layer, claimed: set[Node]) -> str | None:
     for node, operand in _final_readers(layer.weight):
         if node not in claimed or node.inputs[weight_slot(node)] is not operand:
             reader = "the graph's outputs need" if node is node.graph.sink else f"{node} needs"
             return f"{reader} its weight in float, so a quantized copy would make the model larger"
-    if not layer.convolutions and (math.prod(layer.shape) < FEWEST_WEIGHTS or min(layer.shape) < _NARROWEST):
+    if not layer.convolutions and not _is_worth_its_nodes(layer):
         return "it is too small to gain"
     if not -LARGEST_VALUE < float(layer.stored.min()) <= float(layer.stored.max()) < LARGEST_VALUE:
         return "its weight has huge or non-finite values, as a mask does"

@@ -55,7 +55,7 @@ class Histogram:
         scale = float(np.float32(scales[low, high]))
         return Grid(
             scale,
-            round(-self._least * _SHRINKS[low] / scale),
+            round(float(-self._least * _SHRINKS[low] / scale)),
             float(noise[low, high]),
             float(values**2 @ shares),
         )

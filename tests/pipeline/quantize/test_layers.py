@@ -164,3 +164,10 @@ def test_a_layer_whose_error_is_amplified_gets_a_higher_precision():
     [kept] = variant.report.fidelity.kept_layers
     assert (kept.name, kept.precision) == ("fragile", "8-bit blocks")
     assert error_of(model, variant.model, {"x": normal(16, 64)}) < 0.15
+
+
+def test_small_float16_layers_with_long_names_do_not_make_a_model_grow():
+    result = burnish.optimize(
+        CASES.with_name("exported") / "distilbert_fp16_ts.onnx", variants=["int8"], verify=False
+    )
+    assert result.variants["int8"].report.result.bytes < result.report.result.bytes
