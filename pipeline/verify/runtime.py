@@ -38,7 +38,8 @@ class Session:
     """Holds a model's memory until its `with` block ends.
 
     A path is loaded as users load it, unless the model is to be edited or seeded first. Several threads may
-    call `run` at once. Each run uses `threads`, or else the process's budget.
+    call `run` at once. Each run uses `threads`, or else the process's budget. With `pooled`, later runs
+    reuse the memory of earlier ones, which is faster, but any output that is kept holds on to all of it.
     """
 
     def __init__(
@@ -48,6 +49,7 @@ class Session:
         *,
         seeded: bool = False,
         optimized: bool = False,
+        pooled: bool = False,
         threads: int | None = None,
     ) -> None:
         if seeded:
@@ -55,7 +57,9 @@ class Session:
         if edits and isinstance(model, Path):
             model = ModelFile(model)
         try:
-            self._session = _load(model, edits, partial(_settings, threads, optimized=optimized))
+            self._session = _load(
+                model, edits, partial(_settings, threads, optimized=optimized, pooled=pooled)
+            )
         except Exception as error:  # onnxruntime's errors have no common base.
             raise as_failure(error) from None
         self.limit = RUN_SECONDS
@@ -131,7 +135,7 @@ class Session:
         return [_without_sparse(value) for value in self._session.run(names, feed, control)]
 
 
-def _settings(threads: int | None, *, optimized: bool) -> ort.SessionOptions:
+def _settings(threads: int | None, *, optimized: bool, pooled: bool) -> ort.SessionOptions:
     settings = ort.SessionOptions()
     limit_session_threads(settings)
     if threads is not None:
@@ -143,7 +147,7 @@ def _settings(threads: int | None, *, optimized: bool) -> ort.SessionOptions:
         # These cost time and memory that a few runs do not earn back.
         settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
         settings.add_session_config_entry("session.disable_prepacking", "1")
-        settings.enable_cpu_mem_arena = False
+        settings.enable_cpu_mem_arena = pooled
         settings.enable_mem_pattern = False
     return settings
 

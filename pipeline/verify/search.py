@@ -111,11 +111,13 @@ class Search:
         cached, sequential = bool(sizes.having(Role.PAST)), bool(sizes.having(Role.OTHER))
         yield replace(scenarios.AWKWARD, padding=Padding.RAGGED) if plausible else scenarios.AWKWARD
         synthesizes = not cheap and _synthesizes(trials[0], trials[-1])
-        if cached or not heavy:
+        if cached and not cheap:
+            yield replace(scenarios.SINGLE, pasts=scenarios.LONG_CACHE.pasts)
+        elif not heavy:
             yield scenarios.SINGLE
         if sequential and not heavy and not synthesizes:
             yield scenarios.longest(self._original.table_sizes) if cheap else scenarios.LONG
-        if cached and not heavy:
+        if cached and cheap:
             yield scenarios.LONG_CACHE
         if plausible or len(self._ports) >= _MANY_INPUTS:
             return

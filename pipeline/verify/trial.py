@@ -50,6 +50,10 @@ class Trial:
         if self.bytes > _MOST_KEPT_BYTES:
             self._spill()
 
+    @property
+    def is_light(self) -> bool:
+        return self._feed is not None and self.bytes <= _MOST_KEPT_BYTES
+
     def feed(self) -> Values:
         return self._make() if self._feed is None else self._feed
 

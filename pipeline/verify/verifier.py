@@ -174,7 +174,7 @@ class Verifier:
     ) -> Iterator[Finding]:
         """A failure goes into the verdict."""
         try:
-            session = Session(result, edits)
+            session = Session(result, edits, pooled=all(trial.is_light for trial in series))
         except RuntimeFailureError as error:
             may_be_newer = self._foreign or self._options.opset is not None
             if isinstance(error, OutOfMemoryError) or (isinstance(error, UnknownOpsetError) and may_be_newer):
