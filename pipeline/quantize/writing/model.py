@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from onnx import NodeProto
+
+from burnish.pipeline.graph.nodes import Node
 from burnish.pipeline.io.read.stored import StoredModel
 from burnish.pipeline.io.write.staging import Layout, Written, write_model
 from burnish.pipeline.options import Target
@@ -35,6 +38,7 @@ def write_quantized(
     needs_blocks = target == "standard" and any(precision.has_blocks for precision in precisions)
     with opened(stored, _OPSET_WITH_BLOCKS if needs_blocks else OLDEST_OPSET) as source:
         build, chosen = source.build, dict(zip(source.layers, precisions, strict=True))
+        original_count = len(source.model.nodes)
         if static := [layer for layer in chosen if chosen[layer] is Precision.INT8_STATIC]:
             grid_of = {
                 v: grid or _GRID_OF_ZEROS for v, grid in zip(ranged_values(source), grids, strict=True)
@@ -61,5 +65,13 @@ def write_quantized(
                 weights = float_weights(build, layer, quantized)
                 build.set_input(node, 1, cast(build, weights, node.inputs[1].type.elem_type))
                 build.finish()
+        _drop_copied_metadata(source.model.nodes[original_count:])
         source.model.import_added_domains()
         return write_model(source.model, stored, folder, layout)
+
+
+def _drop_copied_metadata(added: list[Node]) -> None:
+    """An exporter's stack trace stays on the product. A copy on each node around it would add up."""
+    for node in added:
+        if "MatMul" not in node.kind:
+            node.label = NodeProto(name=node.name or None).SerializeToString()

@@ -171,3 +171,10 @@ def test_small_float16_layers_with_long_names_do_not_make_a_model_grow():
         CASES.with_name("exported") / "distilbert_fp16_ts.onnx", variants=["int8"], verify=False
     )
     assert result.variants["int8"].report.result.bytes < result.report.result.bytes
+
+
+def test_a_stack_trace_is_not_copied_to_the_nodes_around_a_product():
+    model = perceptron()
+    model.graph.node[0].metadata_props.add(key="stack_trace", value="forward")
+    nodes = variant_of(model, "int8").model.graph.node
+    assert [node.op_type for node in nodes if node.metadata_props] == ["MatMulInteger"]
