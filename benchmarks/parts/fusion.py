@@ -148,8 +148,9 @@ def compare(source: Path, model_type: str, settings: Settings, child: Child) -> 
     wanted = first_output(source, feed)
     for index, (name, tool) in enumerate(tools(model_type).items()):
         result = settings.scratch / f"{index}.onnx"
-        outcome, timing = child.attempt(PATIENCE, judged, tool, source, result, wanted)
-        outcomes[name] = outcome or Outcome(failure="failed")
+        limit = PATIENCE if name in OURS else settings.time_limit
+        outcome, timing = child.attempt(limit, judged, tool, source, result, wanted)
+        outcomes[name] = outcome or Outcome(failure=timing.failure if timing.cut_at else "failed")
         if name in OURS and outcomes[name].failure:
             raise RuntimeError(f"{name} on {source.name}: {timing.failure or outcome.failure}")
         if not outcomes[name].failure:
