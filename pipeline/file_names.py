@@ -1,8 +1,9 @@
 """The names of the files that go with a model, in folders and stores alike."""
 
+import os
 import re
 from collections.abc import Iterable
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Literal
 
 from burnish.pipeline.options import Variant
@@ -41,6 +42,11 @@ def parent_of_variant(name: str) -> str | None:
     """`b_quantized.onnx` gives `b.onnx`."""
     match = _READY_MADE.fullmatch(name)
     return match[1] + match[2] if match else None
+
+
+def typed_path(path: str | os.PathLike[str]) -> Path:
+    """With `~` expanded. `Path.expanduser` would raise on a file that is called `~old.onnx`."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def variant_name(result: str, variant: Variant | Literal["quantized"]) -> str:

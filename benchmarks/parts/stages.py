@@ -7,7 +7,8 @@ from benchmarks.findings import Findings
 from benchmarks.processes import Contender
 from benchmarks.samples import samples, write_biggraph
 from benchmarks.settings import Settings
-from burnish.pipeline.report import REPORT_SUFFIX, Report
+from burnish.pipeline.file_names import REPORT_SUFFIX
+from burnish.pipeline.report import Report
 
 PACKAGES = ("onnxruntime",)
 REPEATS = 3

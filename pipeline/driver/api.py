@@ -20,6 +20,7 @@ from burnish.pipeline.driver.local_files import convert_file
 from burnish.pipeline.driver.local_results import Output
 from burnish.pipeline.driver.scratch import owned_folder
 from burnish.pipeline.errors import ConversionError, OptionError, about
+from burnish.pipeline.file_names import typed_path
 from burnish.pipeline.io.write.in_memory import write_source
 from burnish.pipeline.options import Device, Options, Variant, checked_options
 from burnish.pipeline.passes.definition import Pass
@@ -57,7 +58,7 @@ class Result:
 
         Of the other files that are there, only burnish's own results are replaced, unless `overwrite` is set.
         """
-        output = Output(Path(path).expanduser(), self._source, overwrite=overwrite)
+        output = Output(typed_path(path), self._source, overwrite=overwrite)
         variants = {name: self.variants[name] for name in get_args(Variant) if name in self.variants}
         with output.staging(variants) as folder:
             output.publish(self._copy(folder), {name: each._copy(folder) for name, each in variants.items()})
@@ -94,7 +95,7 @@ def optimize(
     """
     if not isinstance(model, str | os.PathLike | onnx.ModelProto):
         raise TypeError(f"the model must be a path or an onnx.ModelProto, not {type(model).__name__}")
-    source = None if isinstance(model, onnx.ModelProto) else Path(model).expanduser()
+    source = None if isinstance(model, onnx.ModelProto) else typed_path(model)
     folder, name = _TemporaryFolder(), source.name if source else "the model"
     try:
         chosen = _checked(options, device, folder.path)
@@ -125,7 +126,7 @@ def optimize_file(
     """Like `optimize(source).save(out)`, with no copy of the result in the temporary folder."""
     with owned_folder(Path(tempfile.gettempdir()), _FOLDER_PREFIX) as folder:
         chosen = _checked(options, device, folder)
-        paths = Path(source).expanduser(), Path(out).expanduser()
+        paths = typed_path(source), typed_path(out)
         return convert_file(*paths, chosen, device=device, own_passes=passes, overwrite=overwrite)
 
 

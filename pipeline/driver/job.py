@@ -57,7 +57,7 @@ class Made:
 def _input_files(source: Path, options: Options) -> tuple[Path, ...]:
     if not options.verify:
         return ()
-    named = [Path(path).expanduser() for path in options.verify_inputs]
+    named = [file_names.typed_path(path) for path in options.verify_inputs]
     if missing := [path for path in named if not path.is_file()]:
         raise BadInputError(f"--verify-inputs {missing[0]}: there is no such file")
     siblings = os.listdir(source.parent) if source.is_file() else []  # noqa: PTH208 - far faster for names
@@ -68,9 +68,9 @@ def _input_files(source: Path, options: Options) -> tuple[Path, ...]:
 def _calibration_files(source: Path, options: Options) -> tuple[Path, ...]:
     if not set(options.variants) & set(QUANTIZED_VARIANTS):
         return ()
-    folder = Path(
+    folder = file_names.typed_path(
         options.calibration or source.parent / file_names.calibration_folder(source.name)
-    ).expanduser()
+    )
     files = tuple(sorted(path for path in folder.glob("*.npz") if not path.name.startswith(".")))
     if not files and (options.calibration or folder.is_dir()):
         problem = "holds no .npz file" if folder.is_dir() else "is not a folder"

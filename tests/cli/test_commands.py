@@ -70,7 +70,8 @@ def test_explain_prints_each_rewrite(burnish, model):
 def test_a_home_folder_is_expanded(burnish, model, monkeypatch):
     monkeypatch.setenv("HOME", str(Path.cwd()))
     burnish("optimize", f"~/{model}", "~/out.onnx", "--no-verify")
-    assert operators("out.onnx") == ["Relu"]
+    burnish("optimize", "~/out.onnx", "~no-user.onnx", "--no-verify")
+    assert operators("out.onnx") == operators("~no-user.onnx") == ["Relu"]
 
 
 def test_an_edge_list_is_not_replaced_by_its_order_unless_it_is_named(burnish):

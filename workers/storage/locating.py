@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 from urllib.parse import unquote
 
+from burnish.pipeline.file_names import typed_path
 from burnish.workers.errors import StoreError
 from burnish.workers.redaction import SIGNATURE, redact
 from burnish.workers.storage.local import LocalPlace
@@ -26,7 +27,7 @@ def locate(reference: str | os.PathLike[str]) -> Place:
         if text.startswith(tuple(f"{scheme}:/" for scheme in (*_SCHEMES, "hf"))):
             # pathlib makes this of a URL, too.
             raise StoreError(f"{text.partition(':')[0]}:/ lacks a slash; a URL is like s3://bucket/key")
-        return LocalPlace(Path(os.path.expanduser(text)).absolute())  # noqa: PTH111  Path's raises on "~x".
+        return LocalPlace(typed_path(text).absolute())
     scheme, bucket, key = url[1].lower(), url[2], url[3]
     if scheme == "file" and bucket in ("", "localhost"):
         return LocalPlace(Path(unquote(key)))

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from burnish.cli import result_display, terminal
-from burnish.cli.flags import DeviceFlag, JsonFlag, OrderFlag, OverwriteFlag, flag, with_conversion_options
-from burnish.cli.fleet_flags import MemoryLimitFlag
+from burnish.cli.flags import DeviceFlag, JsonFlag, OrderFlag, OverwriteFlag, with_conversion_options
+from burnish.cli.fleet_flags import MemoryLimitFlag, TimeLimitFlag
 from burnish.pipeline.errors import BadInputError
+from burnish.pipeline.file_names import typed_path
 from burnish.pipeline.options import Options
 
 if TYPE_CHECKING:
@@ -20,7 +21,6 @@ OutArgument = Annotated[
     str,
     typer.Argument(metavar="OUT", help="The file or folder to write to. The report goes beside the result."),
 ]
-TimeLimitFlag = Annotated[float | None, flag("--time-limit", "Stop after this long.", metavar="SECONDS")]
 
 
 @with_conversion_options
@@ -74,7 +74,7 @@ def _files(source: str, out: str, overwrite: bool) -> Iterator[tuple[Path, "Outp
     """As with `cp`, a folder receives the file under its own name."""
     from burnish.pipeline.driver.local_results import Output, remove_abandoned_staging
 
-    path, target = Path(source).expanduser(), Path(out).expanduser()
+    path, target = typed_path(source), typed_path(out)
     if "://" in source or "://" in out or path.is_dir():
         raise BadInputError("IN and OUT must be local files; `burnish run` takes folders, stores and the Hub")
     is_folder = out.endswith("/") or target.is_dir()

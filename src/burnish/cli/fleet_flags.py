@@ -54,8 +54,10 @@ ConcurrencyFlag = Annotated[
 ]
 TimeLimitFlag = Annotated[
     float | None,
-    flag("--time-limit", "Stop an attempt after this long; by default, 6 hours.", metavar="SECONDS"),
+    flag(
+        "--time-limit", "Stop a job after this long. In a batch, the default is 6 hours.", metavar="SECONDS"
+    ),
 ]
 MemoryLimitFlag = Annotated[
-    str | None, flag("--memory-limit", "Stop an attempt that needs more, such as 8GiB.", metavar="SIZE")
+    str | None, flag("--memory-limit", "Stop a job that needs more, such as 8GiB.", metavar="SIZE")
 ]

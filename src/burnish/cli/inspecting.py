@@ -9,6 +9,7 @@ from rich.text import Text
 
 from burnish.cli import terminal
 from burnish.cli.flags import JsonFlag
+from burnish.pipeline.file_names import typed_path
 
 if TYPE_CHECKING:
     from burnish.pipeline.driver.overview import Overview
@@ -28,7 +29,7 @@ def inspect(
     from burnish.pipeline.driver.overview import overview
 
     paths = [model] if other is None else [model, other]
-    overviews = supervised(lambda: [overview(path.expanduser()) for path in paths])
+    overviews = supervised(lambda: [overview(typed_path(path)) for path in paths])
     if as_json:
         records = [each.model_dump(mode="json") for each in overviews]
         terminal.print_json(records[0] if other is None else {"model": records[0], "other": records[1]})
