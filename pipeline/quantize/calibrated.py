@@ -53,7 +53,8 @@ class Calibrated:
                 record(runner, probe, self.layers, inputs, self.recording)
                 if runner.is_random or len(self.layers) > sensitivity.MOST_LAYERS:
                     return {}
-                by_input, measured = defaultdict(list), {}
+                by_input = defaultdict(list)
+                measured: dict[int, Sensitivity] = {}
                 for layer in self.layers:
                     if layer.index in self.recording.first_input or not probe.taps[layer.index]:
                         by_input[self.recording.first_input.get(layer.index, 0)].append(layer)

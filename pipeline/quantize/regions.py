@@ -86,5 +86,5 @@ def _has_integer_kernel(node: Node) -> bool:
     if node.graph.parent is not None or len(node.outputs) != 1:
         return False
     if node.kind == "Resize":
-        return node.attribute("mode") == "nearest" and node.attribute("extrapolation_value") == 0
+        return bool(node.attribute("mode") == "nearest" and node.attribute("extrapolation_value") == 0)
     return node.kind in _COMPUTING | _SELECTING

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -36,12 +37,8 @@ class Recording:
         return self._path(layer).exists()
 
     def rows(self, layer: Layer) -> Array:
-        return (
-            np.fromfile(self._path(layer), np.uint16)
-            .view(_STORED)
-            .reshape(-1, layer.shape[0])
-            .astype(np.float32)
-        )
+        stored: Array = np.fromfile(self._path(layer), np.uint16).view(_STORED)
+        return stored.reshape(-1, layer.shape[0]).astype(np.float32)
 
     def magnitudes(self, layer: Layer) -> Array:
         """The root mean square of each input channel; ones if the layer's inputs are unknown."""
@@ -92,7 +89,7 @@ def _record_patches(
         recording.keep(
             layer, _patches(node, layer.stored.shape[2:], images, random.permutation(positions)[:most])
         )
-    return -(-positions // math.prod(node.attribute("strides", ())))
+    return -(-positions // int(math.prod(node.attribute("strides", ()))))
 
 
 def _patches(node: Node, kernel: tuple[int, ...], images: Array, centers: Array) -> Array:
@@ -102,7 +99,7 @@ def _patches(node: Node, kernel: tuple[int, ...], images: Array, centers: Array)
     padded = np.pad(
         np.moveaxis(images, 1, -1), [(0, 0), *(((span - 1) // 2, span // 2) for span in spans), (0, 0)]
     )
-    windows = np.lib.stride_tricks.sliding_window_view(padded, spans, tuple(range(1, len(kernel) + 1)))  # type: ignore[call-overload]
+    windows: Any = np.lib.stride_tricks.sliding_window_view(padded, spans, tuple(range(1, len(kernel) + 1)))
     windows = windows[(..., *(slice(None, None, dilation) for dilation in dilations))]
     chosen = windows[np.unravel_index(centers, windows.shape[: len(kernel) + 1])]
     return np.moveaxis(chosen, 1, -1).reshape(len(centers), -1)

@@ -60,8 +60,8 @@ def _noisy_weights(probe: Probe, layer: Layer, magnitudes: Array) -> tuple[Value
     """Like the rounding error after smoothing, the noise comes equally from every input channel."""
     matrix, random = layer.matrix(), np.random.default_rng(layer.index)
     energies = _NOISE**2 * _output_energies(matrix, magnitudes)
-    noisy = np.unpackbits(random.integers(0, 256, -(-matrix.size // 8), np.uint8), count=matrix.size)
-    noisy = noisy.reshape(matrix.shape) - np.float32(0.5)
+    signs = np.unpackbits(random.integers(0, 256, -(-matrix.size // 8), np.uint8), count=matrix.size)
+    noisy: Array = signs.reshape(matrix.shape) - np.float32(0.5)
     noisy *= 2 * np.sqrt(energies / len(matrix))
     noisy /= magnitudes[:, None]
     noisy += matrix
