@@ -89,7 +89,7 @@ def _record_patches(
         recording.keep(
             layer, _patches(node, layer.stored.shape[2:], images, random.permutation(positions)[:most])
         )
-    return -(-positions // int(math.prod(node.attribute("strides", ()))))
+    return int(-(-positions // math.prod(node.attribute("strides", ()))))
 
 
 def _patches(node: Node, kernel: tuple[int, ...], images: Array, centers: Array) -> Array:
@@ -102,4 +102,5 @@ def _patches(node: Node, kernel: tuple[int, ...], images: Array, centers: Array)
     windows: Any = np.lib.stride_tricks.sliding_window_view(padded, spans, tuple(range(1, len(kernel) + 1)))
     windows = windows[(..., *(slice(None, None, dilation) for dilation in dilations))]
     chosen = windows[np.unravel_index(centers, windows.shape[: len(kernel) + 1])]
-    return np.moveaxis(chosen, 1, -1).reshape(len(centers), -1)
+    patches: Array = np.moveaxis(chosen, 1, -1).reshape(len(centers), -1)
+    return patches
