@@ -130,7 +130,8 @@ def read_weight_steps(block: Block, steps: list[Node]) -> None:
         if node.kind in kinds.VIEWS:
             block.frames.append(block.shapes.follow(node, block.frames[-1]))
         elif node.kind == "Where":
-            is_guard = test.inputs[0] is value if test else _repeats_mask(block, node)
+            slot = node.inputs.index(value)
+            is_guard = test.inputs[0] is value and slot == 2 if test else _repeats_mask(block, node, slot)
             if not is_guard or block.weights is not None:
                 raise NoFusionError(f"{node} changes the weights")
             block.zeroes_masked_rows = True
@@ -140,17 +141,17 @@ def read_weight_steps(block: Block, steps: list[Node]) -> None:
         value = node.output
 
 
-def _repeats_mask(block: Block, zeroing: Node) -> bool:
+def _repeats_mask(block: Block, zeroing: Node, slot: int) -> bool:
     """Whether weights are zeroed just where scores were last masked, which matters only in full rows."""
     if not block.terms or (last := block.terms[-1]).node.kind != "Where" or last.frame != block.frames[-1]:
         return False
-    is_same = last.slot == 2 and last.node.inputs[0] is zeroing.inputs[0]
+    is_same = last.slot == slot and last.node.inputs[0] is zeroing.inputs[0]
     # Another mask as low as the fill would share a row's weight with the keys that are then zeroed.
     is_only = all(
         term.node.kind == "Add" and not may_be_lowest(term.node.inputs[1 - term.slot])
         for term in block.terms[:-1]
     )
-    return is_same and is_only and scalar(last.node.inputs[1]) <= HIDING
+    return is_same and is_only and scalar(last.node.inputs[3 - slot]) <= HIDING
 
 
 def may_be_lowest(value: Value, depth: int = 8) -> bool:

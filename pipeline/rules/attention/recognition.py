@@ -105,7 +105,9 @@ def _downstream(softmax: Node) -> list[Node] | None:
 
 
 def _is_zeroing(node: Node, value: Value) -> bool:
-    return node.kind == "Where" and node.inputs[2] is value and scalar(node.inputs[1]) == 0
+    return node.kind == "Where" and any(
+        node.inputs[slot] is value and scalar(node.inputs[3 - slot]) == 0 for slot in (1, 2)
+    )
 
 
 def _einsum_terms(node: Node) -> tuple[str, str, str]:

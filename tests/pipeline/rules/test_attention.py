@@ -149,6 +149,9 @@ FUSED = {
     "weights zeroed where they were masked, as in DeBERTa": block(
         f"s = Where(c, {LOWEST}, raw)", ", bool[a, b] c", "p = Softmax(s)\nw = Where(c, 0.0, p)"
     ),
+    "weights kept where they were visible": block(
+        f"s = Where(c, raw, {LOWEST})", ", bool[a, b] c", "p = Softmax(s)\nw = Where(c, p, 0.0)"
+    ),
     "batch and heads on one axis": build(
         "(float[n, a, 4] q, float[n, 4, b] k, float[n, b, 6] v, float[n, 1, b] m)",
         "raw = MatMul(q, k)\ns = Add(raw, m)\nw = Softmax(s)\ny = MatMul(w, v)",
