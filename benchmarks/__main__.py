@@ -21,7 +21,7 @@ PAGE = Page(ROOT / "docs" / "performance.md", ROOT / "benchmarks" / "results")
 
 
 def arguments() -> argparse.Namespace:
-    listing = "".join(f"\n  {name:9}{(part(name).__doc__ or '').splitlines()[0]}" for name in PARTS)
+    listing = "".join(f"\n  {name:14}{(part(name).__doc__ or '').splitlines()[0]}" for name in PARTS)
     parser = argparse.ArgumentParser(
         "python -m benchmarks",
         description=__doc__,

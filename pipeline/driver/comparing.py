@@ -10,6 +10,7 @@ import onnx
 from burnish.pipeline.driver.given_inputs import with_inputs_as_files
 from burnish.pipeline.driver.job import Job
 from burnish.pipeline.errors import BadInputError, OptionError, about
+from burnish.pipeline.file_names import typed_path
 from burnish.pipeline.io.write.in_memory import write_source
 from burnish.pipeline.options import Options, checked_options
 from burnish.pipeline.report.verification import COMPARISON_OPTIONS, Comparison
@@ -56,7 +57,7 @@ def _as_file(model: object, folder: Path) -> Path:
             return write_source(model, folder)
     if not isinstance(model, str | os.PathLike):
         raise TypeError(f"a model must be a path or an onnx.ModelProto, not {type(model).__name__}")
-    return Path(model).expanduser()
+    return typed_path(model)
 
 
 def _require_known_pins(verifier: Verifier, options: Options) -> None:

@@ -9,6 +9,7 @@ import typer
 from burnish.cli import terminal
 from burnish.cli.flags import JsonFlag, with_conversion_options
 from burnish.cli.fleet_flags import MemoryLimitFlag, TimeLimitFlag
+from burnish.pipeline.file_names import typed_path
 from burnish.pipeline.options import Options
 from burnish.pipeline.report.verification import COMPARISON_OPTIONS, Comparison, ValueDifference
 
@@ -33,7 +34,7 @@ def compare(
     def work() -> Comparison:
         from burnish.pipeline.driver.comparing import compare_files
 
-        return compare_files(a.expanduser(), b.expanduser(), options)
+        return compare_files(typed_path(a), typed_path(b), options)
 
     comparison = supervised(work, time_limit, memory_limit)
     if as_json:
