@@ -4,7 +4,7 @@ import os
 import shlex
 from collections.abc import Callable
 from pathlib import PurePosixPath
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
@@ -163,6 +163,11 @@ def flag_of(name: str) -> str:
 
 def _keyword_of(name: str) -> str:
     return "verify=False" if name == "verify" else name
+
+
+def check_device(device: str) -> None:
+    if device not in get_args(Device):
+        raise OptionError(f"device must be one of {get_args(Device)}, not {device!r}")
 
 
 def checked_options(given: dict[str, Any], *, alone: bool = True) -> Options:

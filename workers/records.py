@@ -6,6 +6,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, field_validator
 
 from burnish.pipeline.options import Options
+from burnish.pipeline.report.record import Format
 from burnish.workers.figures import Entry, Figures
 
 Kind = Literal["convert", "sort"]
@@ -22,13 +23,8 @@ class Record(BaseModel):
 
 
 class _Stored(Record):
-    format: Literal[2] = 2
-
-    @field_validator("format", mode="before")
-    @classmethod
-    def _migrate(cls, stored: object) -> object:
-        """Format 2 has only added fields, but a worker of format 1 would ignore them and must refuse it."""
-        return 2 if stored == 1 else stored
+    format: Format = 2
+    """A worker of format 1 would ignore the added fields, so it must refuse these records."""
 
 
 class BatchRecord(_Stored):

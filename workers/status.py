@@ -29,7 +29,7 @@ class Status(Record):
     never_queued: int = 0
     """Sources beyond `total` that were left out because the submission stopped half way."""
     summary_error: str | None = None
-    """Why the batch's summary could not be stored."""
+    """Why the batch's summary could not be stored, or what `--publish` left incomplete."""
 
     @computed_field  # type: ignore[prop-decorator]
     @property

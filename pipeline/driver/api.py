@@ -19,10 +19,10 @@ from burnish.pipeline.driver.job import Job, Made
 from burnish.pipeline.driver.local_files import convert_file
 from burnish.pipeline.driver.local_results import Output
 from burnish.pipeline.driver.scratch import owned_folder
-from burnish.pipeline.errors import ConversionError, OptionError, about
+from burnish.pipeline.errors import ConversionError, about
 from burnish.pipeline.file_names import typed_path
 from burnish.pipeline.io.write.in_memory import write_source
-from burnish.pipeline.options import Device, Options, Variant, checked_options
+from burnish.pipeline.options import Device, Options, Variant, check_device, checked_options
 from burnish.pipeline.passes.definition import Pass
 from burnish.pipeline.report import Report
 
@@ -131,6 +131,5 @@ def optimize_file(
 
 
 def _checked(options: dict[str, Any], device: Device, folder: Path) -> Options:
-    if device not in get_args(Device):
-        raise OptionError(f"device must be one of {get_args(Device)}, not {device!r}")
+    check_device(device)
     return checked_options(with_inputs_as_files(options, folder))

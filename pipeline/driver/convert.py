@@ -21,6 +21,7 @@ from burnish.pipeline.io.write.staging import Written
 from burnish.pipeline.options import Variant
 from burnish.pipeline.passes.catalog import select_passes
 from burnish.pipeline.report import Contents, Report, Verification
+from burnish.pipeline.report.verification import TURNED_OFF
 from burnish.pipeline.timing import Stopwatch
 
 if TYPE_CHECKING:
@@ -89,7 +90,7 @@ def _optimize_and_verify(
         require_known_opset(options.opset)
     converter = Converter(original, job, stopwatch)
     if not options.verify:
-        turned_off = Verification(status="unverified", reason="verification was turned off")
+        turned_off = Verification(status="unverified", reason=TURNED_OFF)
         return converter.attempt(folder, passes), turned_off
     from burnish.pipeline.driver.checking import convert_verified
 

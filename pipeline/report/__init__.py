@@ -2,12 +2,12 @@
 
 from typing import Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field
 
 from burnish.pipeline.options import Options, Target, Variant
 from burnish.pipeline.report.fidelity import Fidelity
 from burnish.pipeline.report.placement import Placement
-from burnish.pipeline.report.record import Record
+from burnish.pipeline.report.record import Format, Record
 from burnish.pipeline.report.verification import Verification
 from burnish.pipeline.version import VERSION
 
@@ -67,7 +67,7 @@ class Latency(Record):
 class Report(Record):
     """What was done to one model or edge list."""
 
-    format: Literal[2] = 2
+    format: Format = 2
     version: str = VERSION
     kind: Literal["convert", "sort"]
     variant: Variant | None = None
@@ -91,9 +91,3 @@ class Report(Record):
     """Time per stage."""
     warnings: tuple[str, ...] = ()
     explanation: tuple[Rewrite, ...] = ()
-
-    @field_validator("format", mode="before")
-    @classmethod
-    def _migrate(cls, stored: object) -> object:
-        """Format 1 had at most one file in `options.verify_inputs`, which `Options` turns into a list."""
-        return 2 if stored == 1 else stored

@@ -1,6 +1,11 @@
-"""The base of a report's parts."""
+"""The base of a report's parts, and the format number of everything that is stored."""
 
-from pydantic import BaseModel, ConfigDict
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict
+
+Format = Annotated[Literal[2], BeforeValidator(lambda stored: 2 if stored == 1 else stored)]
+"""Format 1 is read as format 2, which adds fields and lets `options.verify_inputs` be a list."""
 
 
 class Record(BaseModel):

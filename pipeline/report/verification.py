@@ -6,6 +6,7 @@ from burnish.pipeline.report.record import Record
 
 COMPARISON_OPTIONS = ("verify_inputs", "rtol", "atol", "input_shapes", "dims", "freeze_initializers", "fp16")
 """The conversion options that `compare` takes too."""
+TURNED_OFF = "verification was turned off"
 
 
 class _Evidence(Record):

@@ -5,9 +5,13 @@ from contextlib import closing
 
 import onnx
 import pytest
+import typer
 
 import burnish
+from burnish.cli.batch_display import show_ending
 from burnish.pipeline.errors import BurnishError, ConversionError
+from burnish.workers.records import NOT_PUBLISHED
+from burnish.workers.status import Status
 from burnish.workers.storage.locating import locate
 from tests.queued.hub_server import REPOSITORY, TOKEN, Hub
 from tests.queued.in_process import contents, run_here
@@ -79,6 +83,15 @@ def test_a_published_folder_follows_its_source_but_keeps_the_users_edits(tmp_pat
     (zoo / "a").rename(tmp_path / "retired")
     run_here(zoo, out, publish=True, prune=True)
     assert contents(out / "a") == {"config.json": b"mine"}
+
+
+@pytest.mark.parametrize(("as_json", "file"), [(True, "summary.json"), (False, "report.html")])
+@pytest.mark.parametrize(("error", "is_stored"), [(NOT_PUBLISHED + "a/config.json", True), ("denied", False)])
+def test_an_incomplete_publication_still_names_its_summary(capsys, as_json, file, error, is_stored):
+    status = Status(batch="b", kind="sort", state="ended", destination="out", created=0, summary_error=error)
+    with pytest.raises(typer.Exit):
+        show_ending(status, [], as_json)
+    assert (f"out/_batches/b/{file}" in capsys.readouterr().out) == is_stored
 
 
 def test_a_local_repository_is_published_to_a_store(cloud, s3, tmp_path):

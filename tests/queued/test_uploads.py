@@ -11,6 +11,9 @@ import pytest
 from burnish.pipeline.errors import BadInputError
 from burnish.pipeline.options import Options
 from burnish.workers.errors import QueueError
+from burnish.workers.ledger.connection import Connection
+from burnish.workers.ledger.leases import Leases
+from burnish.workers.queues import CPU
 from burnish.workers.settings import load_settings
 from burnish.workers.storage.remote import RemotePlace
 from burnish.workers.submit.batch import Batch
@@ -73,8 +76,12 @@ def test_staging_keeps_uploads_out_of_the_destination_and_cancel_removes_them(cl
     assert batch.wait(90).cancelled == 1 and staging.names() == []
 
 
-def test_cancel_removes_the_uploads_even_without_a_worker(fleet):
+@pytest.mark.parametrize("held_by_a_dead_worker", [False, True])
+def test_cancel_removes_the_uploads_even_without_a_worker(fleet, held_by_a_dead_worker):
     batch = fleet.submit(write_models(fleet.models, "a.onnx"), staging=fleet.folder / "staging")
+    if held_by_a_dead_worker:
+        Leases(Connection(load_settings(redis_url=fleet.redis.url)), "dead", 20).claim([CPU], "token")
+    assert batch.status().running == held_by_a_dead_worker
     assert list(fleet.folder.glob("staging/**/*.onnx"))
     batch.cancel()
     assert not list(fleet.folder.glob("staging/**/*.onnx"))

@@ -5,10 +5,8 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import Literal, Self
 
-from pydantic import field_validator
-
 from burnish.pipeline.options import Options
-from burnish.pipeline.report.record import Record
+from burnish.pipeline.report.record import Format, Record
 from burnish.pipeline.version import VERSION
 from burnish.workers.figures import Entry
 
@@ -65,7 +63,7 @@ class Totals(Record):
 class Summary(Record):
     """A batch and the outcome of each of its jobs."""
 
-    format: Literal[2] = 2
+    format: Format = 2
     version: str = VERSION
     batch: str
     kind: Literal["convert", "sort"]
@@ -80,9 +78,3 @@ class Summary(Record):
     totals: Totals
     jobs: tuple[Entry, ...]
     """In the order of their names."""
-
-    @field_validator("format", mode="before")
-    @classmethod
-    def _migrate(cls, stored: object) -> object:
-        """Format 1 had at most one file in `options.verify_inputs`, which `Options` turns into a list."""
-        return 2 if stored == 1 else stored

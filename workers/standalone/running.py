@@ -3,11 +3,11 @@
 import logging
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Literal, get_args, overload
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 from burnish.kernels.threads import usable_cores
 from burnish.pipeline.errors import OptionError
-from burnish.pipeline.options import Device
+from burnish.pipeline.options import Device, check_device
 from burnish.workers.engine.context import remove_abandoned_workspaces
 from burnish.workers.engine.job_files import quantizes
 from burnish.workers.errors import StoreError
@@ -73,8 +73,7 @@ def run(
         progress: Is called with the batch's status while it runs.
         options: The conversion options, as `burnish.optimize` takes them.
     """
-    if device not in get_args(Device):
-        raise OptionError(f"device must be one of {get_args(Device)}, not {device!r}")
+    check_device(device)
     if concurrency is not None and concurrency < 1:
         raise OptionError(f"concurrency must be at least 1, not {concurrency}")
     how = BatchOptions(

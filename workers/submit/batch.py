@@ -67,7 +67,8 @@ class Batch:
         """Drop the queued jobs. Running ones are stopped within seconds; `wait` returns after that."""
         self._batches.cancel(self.id)
         status = self.status()
-        if status.state == "summarizing":
+        # The jobs of a dead worker count as running until another worker recovers them.
+        if status.state == "summarizing" or (status.state == "running" and not self._batches.workers()):
             from burnish.workers.submit.uploads import remove_cancelled_uploads
 
             with suppress(ValidationError):

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import typer
 
 from burnish.cli import terminal
+from burnish.pipeline.report.verification import TURNED_OFF
 from burnish.workers.figures import Entry
 from burnish.workers.records import BATCHES_FOLDER, NOT_PUBLISHED, PAGE_FILE, Kind
 from burnish.workers.reporting.rows import Row, rows_of_job
@@ -23,7 +24,6 @@ _MOST_ROWS = 200
 _MOST_CAUSES = 50
 _FIGURES = ("Nodes", "after", "Size", "after")
 _STYLES = {"verified": "green", "done": "green", "unverified": "yellow", "failed": "red", "cancelled": "red"}
-_TURNED_OFF = "verification was turned off"
 
 
 @contextmanager
@@ -68,7 +68,7 @@ def show_ending(status: Status, entries: Sequence[Entry], as_json: bool, *, prun
     if not as_json:
         _tell_each(terminal.say, dict.fromkeys(pruned, "pruned"), "pruned files")
         terminal.say(counts(status))
-        if status.summary_error is None:
+        if status.summary:
             terminal.say(f"Report: {status.destination}/{BATCHES_FOLDER}/{status.batch}/{PAGE_FILE}")
     if not status.succeeded:
         raise typer.Exit(1)
@@ -136,7 +136,7 @@ def _unverified(entries: Sequence[Entry]) -> dict[str, str]:
     for entry in entries:
         if entry.figures and entry.figures.lost_verification:
             lost[entry.name] = f"it was verified before, and is now unverified: {entry.figures.reason}"
-        elif entry.figures and not entry.figures.verified and entry.figures.reason != _TURNED_OFF:
+        elif entry.figures and not entry.figures.verified and entry.figures.reason != TURNED_OFF:
             others[entry.name] = f"unverified: {entry.figures.reason}"
     return lost | others
 
