@@ -8,6 +8,7 @@ import pytest
 
 import burnish
 from burnish.pipeline.errors import BadInputError, OptionError
+from burnish.pipeline.io.read.stored import StoredModel
 from burnish.workers.engine.pruning import prunable
 from burnish.workers.storage.locating import locate
 from burnish.workers.submit.preview import preview
@@ -284,3 +285,10 @@ def test_run_in_python_does_what_the_command_does(tmp_path, out):
     assert [(job.name, job.state) for job in summary.jobs] == [("a.onnx", "done"), ("bad.onnx", "failed")]
     assert_tiny_result(out / "a.onnx")
     assert burnish.run([zoo / "a.onnx"], out, **options).totals.skipped == 1
+
+
+def test_a_job_scans_a_small_source_only_once(zoo, out, monkeypatch):
+    scanned, scan = [], StoredModel._scan
+    monkeypatch.setattr(StoredModel, "_scan", lambda model: (scanned.append(model.path), scan(model)))
+    run_here(zoo, out, verify=False)
+    assert scanned.count(zoo / "a.onnx") == 1
