@@ -18,7 +18,8 @@ class VariantFigures(Record):
     bytes: int
     side_files: tuple[str, ...] = ()
     report_name: str | None = None
-    error: float | None
+    error: float | None = None
+    """None if the model could not be run."""
     seconds: float
     skipped: bool = False
 

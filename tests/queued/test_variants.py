@@ -5,6 +5,7 @@ from collections import Counter
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 from burnish.pipeline.driver import fingerprint
@@ -129,3 +130,14 @@ def test_only_jobs_that_quantize_are_for_gpu_hosts(tmp_path):
         plan_of(zoo, tmp_path / "out", variants=each).queue_of(0, load_settings()) for each in ("fp16", "q4")
     ]
     assert queues == ["burnish:cpu", "burnish:gpu"]
+
+
+def test_a_batch_ends_with_a_variant_whose_error_cannot_be_measured(staffed):
+    model = onnx.load_from_string(dense_model())
+    model.graph.node[1].domain = "private"
+    model.opset_import.add(domain="private", version=1)
+    write_files(staffed.models, {"a.onnx": model.SerializeToString()})
+    status = staffed.submit(variants=["int8"]).wait()
+    assert status.succeeded
+    [variant] = read_summary(staffed.out, status.batch)["jobs"]["a.onnx"]["figures"]["variants"]
+    assert variant["error"] is None
