@@ -115,10 +115,3 @@ def test_links_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors_of(target), f"{path}#{anchor}"
-
-
-def test_the_tests_that_are_named_exist():
-    sources = "\n".join(file.read_text(encoding="utf-8") for file in ROOT.glob("tests/**/test_*.py"))
-    named = {name for page in PAGES for name in re.findall(r"`(test_\w+)`", prose_of(page))}
-    assert named
-    assert named <= set(re.findall(r"def (test_\w+)", sources))

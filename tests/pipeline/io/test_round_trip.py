@@ -67,7 +67,8 @@ def test_int4_weights_under_dequantize_linear(options):
         y = MatMul(x, w)
     }"""
     model = parse(text, 21, packed=(normal(64, 64) * 2).clip(-8, 7).astype(ml_dtypes.int4))
-    assert operators(converted(model, **options).model) == {"DequantizeLinear": 1, "MatMul": 1}
+    casts = {"Cast": 2} if options.get("fp16") else {}
+    assert operators(converted(model, **options).model) == {"DequantizeLinear": 1, "MatMul": 1, **casts}
 
 
 @EVERY_REQUEST

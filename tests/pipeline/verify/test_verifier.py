@@ -20,6 +20,8 @@ def test_exported_models_pass_when_fused_and_fail_when_broken(path, tmp_path, sa
     settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
     settings.optimized_model_filepath = str(tmp_path / "fused.onnx")
     settings.log_severity_level = 4
+    # Without VNNI, the default integer kernels saturate, and the fused model really differs.
+    settings.add_session_config_entry("session.x64quantprecision", "1")
     ort.InferenceSession(str(path), settings)
     verifier = verifier_for(path)
     verification = verifier.check(tmp_path / "fused.onnx")
