@@ -1,5 +1,7 @@
 """What can go wrong around a conversion."""
 
+import os
+
 from burnish.pipeline.errors import BurnishError
 
 
@@ -25,3 +27,14 @@ class StoreOutageError(StoreError):
 
 class EngineError(BurnishError):
     """This host cannot run jobs as it was asked to."""
+
+
+FILE_TROUBLE = (FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError, PermissionError)
+"""What is wrong with one file and not with its disk, so that neither waiting helps nor other files suffer."""
+
+
+def describe(error: OSError) -> str:
+    # A failed rename holds the temporary file first, and the file that the user named second.
+    path = error.filename2 or error.filename
+    cause = error.strerror or str(error)
+    return f"{os.fsdecode(path)}: {cause}" if isinstance(path, str | bytes | os.PathLike) else cause

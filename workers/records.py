@@ -15,7 +15,12 @@ BATCHES_FOLDER = "_batches"
 SUMMARY_FILE = "summary.json"
 PAGE_FILE = "report.html"
 NOT_PUBLISHED = "--publish is incomplete: "
-"""Begins the error of a last job that has stored the summary all the same."""
+NOT_PRUNED = "--prune is incomplete: "
+
+
+def leaves_a_summary(error: str) -> bool:
+    """Whether a batch's last job has stored the summary before it failed with this error."""
+    return NOT_PUBLISHED in error or NOT_PRUNED in error
 
 
 class Record(BaseModel):

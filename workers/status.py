@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import computed_field
 
-from burnish.workers.records import BATCHES_FOLDER, NOT_PUBLISHED, SUMMARY_FILE, Kind, Record
+from burnish.workers.records import BATCHES_FOLDER, SUMMARY_FILE, Kind, Record, leaves_a_summary
 
 
 class Status(Record):
@@ -29,13 +29,13 @@ class Status(Record):
     never_queued: int = 0
     """Sources beyond `total` that were left out because the submission stopped half way."""
     summary_error: str | None = None
-    """Why the batch's summary could not be stored, or what `--publish` left incomplete."""
+    """Why the batch's summary could not be stored, or what `--publish` or `--prune` left incomplete."""
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def summary(self) -> str | None:
         """The path or URL of the batch's `summary.json`, once it is stored."""
-        is_stored = self.state == "ended" and NOT_PUBLISHED in (self.summary_error or NOT_PUBLISHED)
+        is_stored = self.state == "ended" and (not self.summary_error or leaves_a_summary(self.summary_error))
         return f"{self.destination}/{BATCHES_FOLDER}/{self.batch}/{SUMMARY_FILE}" if is_stored else None
 
     @property

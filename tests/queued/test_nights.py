@@ -1,5 +1,6 @@
 """A mixed zoo, night after night: options for each model, pruning, and the dry run."""
 
+import errno
 import json
 import shutil
 
@@ -7,9 +8,11 @@ import onnx
 import pytest
 
 import burnish
-from burnish.pipeline.errors import BadInputError, OptionError
+from burnish.pipeline.errors import BadInputError, ConversionError, OptionError
 from burnish.pipeline.io.read.stored import StoredModel
 from burnish.workers.engine.pruning import prunable
+from burnish.workers.records import NOT_PRUNED
+from burnish.workers.storage.local import LocalPlace
 from burnish.workers.storage.locating import locate
 from burnish.workers.submit.preview import preview
 from tests.queued.in_process import contents, plan_of, run_here, states
@@ -185,6 +188,25 @@ def test_prune_removes_nothing_when_sources_cannot_be_seen(zoo, out, trouble):
     assert contents(out) == before
 
 
+def test_a_file_that_cannot_be_pruned_keeps_its_report_and_the_batch_its_summary(zoo, out, monkeypatch):
+    run_here(zoo, out)
+    shutil.rmtree(zoo)
+    remove = LocalPlace.remove
+
+    def refuse_one(place):
+        if place.name == "b.onnx":
+            raise PermissionError(errno.EACCES, "Permission denied", str(place))
+        remove(place)
+
+    monkeypatch.setattr(LocalPlace, "remove", refuse_one)
+    shutil.rmtree(out / "_batches")
+    with pytest.raises(ConversionError, match=rf"^{NOT_PRUNED}.*b\.onnx: Permission denied"):
+        run_here(write_models(zoo, "new.onnx"), out, prune=True)
+    [summary] = out.glob("_batches/*/summary.json")
+    assert json.loads(summary.read_text())["pruned"] == ["a.onnx", "a.onnx.json"]
+    assert_dense_result(out / "text/b.onnx", seed=1)
+
+
 def test_prune_knows_the_first_releases_results_by_its_summaries(zoo, out):
     run_here(zoo, out)
     for name in ("a.onnx", "text/b.onnx"):
@@ -260,6 +282,17 @@ def test_a_dry_run_says_what_the_run_then_does(zoo, out):
     run_here(zoo, out, config=config, prune=True)
     touched = {name for name, _ in before.items() ^ contents(out).items() if name.endswith(".onnx")}
     assert touched == {name for name in actions if name.endswith(".onnx")} - {"a.onnx"}
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_a_dry_run_foresees_the_jobs_that_a_disk_refuses(zoo, out, overwrite):
+    write_models(zoo, "folder.onnx", f"{'long' * 62}.onnx")
+    (zoo / "link.onnx").symlink_to("nowhere")
+    write_files(out, {"text": b"mine", "folder.onnx/file": b"mine"})
+    planned = {each.name: each.action for each in preview(plan_of(zoo, out, overwrite=overwrite))}
+    ended = states(run_here(zoo, out, overwrite=overwrite))
+    assert (planned.pop("a.onnx"), ended.pop("a.onnx")) == ("convert", "done")
+    assert (planned, set(ended.values())) == (dict.fromkeys(ended, "fail"), {"failed"})
 
 
 def test_the_terminal_says_why_a_model_has_lost_its_status(staffed):

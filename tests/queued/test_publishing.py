@@ -85,6 +85,23 @@ def test_a_published_folder_follows_its_source_but_keeps_the_users_edits(tmp_pat
     assert contents(out / "a") == {"config.json": b"mine"}
 
 
+@pytest.mark.parametrize("trouble", ["a broken link", "a folder in the way"])
+def test_a_file_that_cannot_be_published_costs_neither_the_summary_nor_other_repositories(tmp_path, trouble):
+    zoo, out = tmp_path / "zoo", tmp_path / "out"
+    for name in ("a", "b"):
+        write_files(zoo / name, {"model.onnx": dense_model(), "config.json": b"{}"})
+    if trouble == "a broken link":
+        (zoo / "a/vocab.txt").symlink_to("nowhere")
+    else:
+        write_files(zoo, {"a/vocab.txt": b"word"})
+        (out / "a/vocab.txt").mkdir(parents=True)
+    planned = burnish.run(zoo, out, publish=True, overwrite=True, dry_run=True)
+    assert [each.name for each in planned if each.action == "fail"] == ["a/vocab.txt"]
+    with pytest.raises(ConversionError, match=rf"^{NOT_PUBLISHED}.*a/vocab\.txt: "):
+        run_here(zoo, out, publish=True)
+    assert (out / "b/config.json").exists() and list(out.glob("_batches/*/summary.json"))
+
+
 @pytest.mark.parametrize(("as_json", "file"), [(True, "summary.json"), (False, "report.html")])
 @pytest.mark.parametrize(("error", "is_stored"), [(NOT_PUBLISHED + "a/config.json", True), ("denied", False)])
 def test_an_incomplete_publication_still_names_its_summary(capsys, as_json, file, error, is_stored):

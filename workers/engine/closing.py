@@ -16,8 +16,9 @@ from burnish.workers.engine.context import OrderContext
 from burnish.workers.engine.job_files import remove_uploaded_sources
 from burnish.workers.engine.protocol import Summarize
 from burnish.workers.engine.pruning import prune
+from burnish.workers.errors import FILE_TROUBLE, describe
 from burnish.workers.figures import Entry, Figures
-from burnish.workers.records import NOT_PUBLISHED, SUMMARY_FILE
+from burnish.workers.records import NOT_PRUNED, NOT_PUBLISHED, SUMMARY_FILE
 from burnish.workers.reporting.files import batch_files
 from burnish.workers.reporting.summary import MOST_REPORTS, Summary, Totals
 from burnish.workers.storage.local import LocalPlace
@@ -35,10 +36,16 @@ def summarize(task: Summarize, context: OrderContext) -> None:
     with context.workspace("summary") as workspace:
         _drop_late_intents(entries, context, workspace)
         is_complete = not task.never_queued and all(entry.state != "cancelled" for entry in entries)
-        pruned = []
+        pruned, problems = [], []
         if batch.prune is not None and is_complete:
-            pruned = _pruned_before(context) + prune(destination, batch.prune, workspace, context.admit)
-        problems = _publish(entries, context, workspace) if batch.publish else []
+            pruned = _pruned_before(context)
+            try:
+                for name in prune(destination, batch.prune, workspace, context.admit):
+                    pruned.append(name)
+            except FILE_TROUBLE as error:
+                problems.append(NOT_PRUNED + describe(error))
+        if batch.publish and (unpublished := _publish(entries, context, workspace)):
+            problems.append(NOT_PUBLISHED + "\n".join(unpublished))
         entries = [
             _without_local_paths(entry, destination, batch.options)
             for entry in _with_reports(entries, context)
@@ -62,7 +69,7 @@ def summarize(task: Summarize, context: OrderContext) -> None:
     context.stored(batch.workspaces).remove_folder()
     context.admit(locate(batch.uploads)).remove_folder()
     if problems:
-        raise ConversionError(NOT_PUBLISHED + "\n".join(problems))
+        raise ConversionError("\n".join(problems))
 
 
 def remove_upload(index: int, context: OrderContext) -> None:
@@ -89,8 +96,15 @@ def _drop_late_intents(entries: list[Entry], context: OrderContext, workspace: P
 def _publish(entries: list[Entry], context: OrderContext, workspace: Path) -> list[str]:
     """Copy what lies beside the models that have a result, and return what went wrong."""
     destination, problems = locate(context.batch.destination), []
-    stored = [entry for entry in entries if entry.figures]
-    found = in_parallel(lambda entry: _companions(entry, context), stored, destination)
+
+    def companions(entry: Entry) -> dict[str, Place]:
+        try:
+            return _companions(entry, context)
+        except FILE_TROUBLE as error:
+            problems.append(describe(error))
+            return {}
+
+    found = in_parallel(companions, [entry for entry in entries if entry.figures], destination)
     by_folder: dict[str, dict[str, Place]] = {}
     for path, file in {path: file for each in found for path, file in each.items()}.items():
         by_folder.setdefault(posixpath.dirname(path), {})[file.name] = file
@@ -105,7 +119,9 @@ def _publish(entries: list[Entry], context: OrderContext, workspace: Path) -> li
             repositories.store_companions(contents, target, workspace, overwrite=context.batch.overwrite)
         except (BadInputError, ConversionError) as error:
             problems.append(f"{folder}: {error}" if folder else str(error))
-    return problems
+        except FILE_TROUBLE as error:
+            problems.append(describe(error))
+    return list(dict.fromkeys(problems))
 
 
 def _companions(entry: Entry, context: OrderContext) -> dict[str, Place]:
@@ -127,7 +143,7 @@ def _with_reports(entries: list[Entry], context: OrderContext) -> list[Entry]:
         name = (figures and figures.report_name) or result.name + REPORT_SUFFIX
         try:
             report = read_report(context.admit(result.parent / name))
-        except FileNotFoundError:
+        except FILE_TROUBLE:
             return entry
         if report is None or figures is None or _essentials(Figures.of(report)) != _essentials(figures):
             return entry  # Another batch has replaced the result since.

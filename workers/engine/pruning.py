@@ -77,17 +77,18 @@ def prunable(
 
 def prune(
     destination: Place, orphans: Mapping[str, str], folder: Path, admit: Callable[[Place], Place]
-) -> list[str]:
+) -> Iterator[str]:
+    """Yields each file that it has removed. It stops at an error, since what stays may need later files."""
     names = list(prunable(destination, orphans, folder))
     for name in names:
         admit(destination / name).remove()
+        yield name
     if isinstance(destination, LocalPlace):
         for emptied in sorted(
             {above for name in names for above in _folders_above(name)} - {""}, reverse=True
         ):
             with suppress(OSError):
                 (destination.path / emptied).rmdir()
-    return sorted(names)
 
 
 def _is_outdated(variant: Report | None, main: Report | None, source_has_changed: bool) -> bool:

@@ -12,7 +12,7 @@ import typer
 from burnish.cli import terminal
 from burnish.pipeline.report.verification import TURNED_OFF
 from burnish.workers.figures import Entry
-from burnish.workers.records import BATCHES_FOLDER, NOT_PUBLISHED, PAGE_FILE, Kind
+from burnish.workers.records import BATCHES_FOLDER, PAGE_FILE, Kind, leaves_a_summary
 from burnish.workers.reporting.rows import Row, rows_of_job
 from burnish.workers.reporting.summary import Totals
 from burnish.workers.status import Status
@@ -115,7 +115,7 @@ def _warn_of_gaps(status: Status) -> None:
             "submit again to convert them"
         )
     if error := status.summary_error:
-        terminal.error(error if NOT_PUBLISHED in error else f"the summary was not stored: {error}")
+        terminal.error(error if leaves_a_summary(error) else f"the summary was not stored: {error}")
 
 
 def _with_failures(status: Status, entries: Sequence[Entry]) -> dict[str, object]:

@@ -3,7 +3,6 @@
 Commands import what is slow to load (onnx, Numba, Celery) when they run, so that none pays for another's.
 """
 
-import os
 from typing import Annotated, Any
 
 import typer
@@ -13,6 +12,7 @@ from burnish.cli import comparing, converting, diffing, following, hosts, inspec
 from burnish.cli.flags import WANTS_JSON
 from burnish.pipeline.errors import BurnishError, OptionError
 from burnish.pipeline.version import VERSION
+from burnish.workers.errors import describe
 
 FAILED = 1
 WRONG_USAGE = 2
@@ -29,7 +29,7 @@ class _Commands(TyperGroup):
         except BrokenPipeError:
             raise  # As in `burnish passes | head`: Typer ends quietly.
         except (BurnishError, OSError) as error:
-            message = _describe(error) if isinstance(error, OSError) else str(error)
+            message = describe(error) if isinstance(error, OSError) else str(error)
             terminal.error(message)
             _answer_in_json(ctx, message)
             raise typer.Exit(WRONG_USAGE if isinstance(error, OptionError) else FAILED) from error
@@ -41,13 +41,6 @@ class _Commands(TyperGroup):
 def _answer_in_json(ctx: Any, message: str) -> None:
     if ctx.meta[WANTS_JSON]:
         terminal.print_json({"error": message})
-
-
-def _describe(error: OSError) -> str:
-    # A failed rename holds the temporary file first, and the file that the user named second.
-    path = error.filename2 or error.filename
-    cause = error.strerror or str(error)
-    return f"{os.fsdecode(path)}: {cause}" if isinstance(path, str | bytes | os.PathLike) else cause
 
 
 app = typer.Typer(
