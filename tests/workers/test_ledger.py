@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from burnish.pipeline.options import Options
 from burnish.workers import queues
-from burnish.workers.errors import QueueFullError
+from burnish.workers.errors import QueueError, QueueFullError
 from burnish.workers.host.policy import MOST_OUTAGES
 from burnish.workers.ledger.batches import Batches
 from burnish.workers.ledger.connection import Connection
@@ -226,3 +226,14 @@ def test_a_full_redis_takes_no_new_batch_but_lets_the_others_finish_or_be_cancel
         ledger.client.config_set("maxmemory", 0)
     assert ledger.batches.status("b").succeeded
     assert (ledger.batches.status("c").state, ledger.batches.status("c").cancelled) == ("ended", 1)
+
+
+def test_a_batch_that_is_evicted_under_a_running_job_is_gone_and_hides_no_other(ledger):
+    ledger.submit(1)
+    claim = ledger.claim()
+    ledger.submit(1, "other")
+    ledger.client.delete("burnish:batch:b")
+    ledger.leases.finish(claim, Outcome(state="done"))
+    assert [status.batch for status in ledger.batches.recent()] == ["other"]
+    with pytest.raises(QueueError, match="has no batch b"):
+        ledger.batches.status("b")

@@ -57,8 +57,9 @@ end
 
 local function status(batch)
   local stored, fields = redis.call('HGETALL', key(batch)), {}
-  if #stored == 0 then return nil end
   for i = 1, #stored, 2 do fields[stored[i]] = stored[i + 1] end
+  -- A job that ends after Redis has evicted its batch leaves only counts.
+  if not fields.record then return nil end
   -- A dead producer shows at once, also while there is no worker to seal its batch.
   local lease = redis.call('ZSCORE', SUBMITTING, batch)
   if lease and tonumber(lease) < now then fields.never_queued = fields.expected - fields.total end
