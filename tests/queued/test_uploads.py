@@ -76,6 +76,14 @@ def test_staging_keeps_uploads_out_of_the_destination_and_cancel_removes_them(cl
     assert batch.wait(90).cancelled == 1 and staging.names() == []
 
 
+def test_wait_removes_the_uploads_that_no_worker_can_reach(fleet):
+    batch = fleet.submit(write_models(fleet.models, "a.onnx"), staging=fleet.folder / "staging")
+    assert list(fleet.folder.glob("staging/**/*.onnx"))
+    fleet.worker(lease=2, roots=[], ready=False)
+    assert "without --local-root" in batch.wait(90).summary_error
+    assert not list(fleet.folder.glob("staging/**/*.onnx"))
+
+
 @pytest.mark.parametrize("held_by_a_dead_worker", [False, True])
 def test_cancel_removes_the_uploads_even_without_a_worker(fleet, held_by_a_dead_worker):
     batch = fleet.submit(write_models(fleet.models, "a.onnx"), staging=fleet.folder / "staging")

@@ -54,6 +54,8 @@ class Batch:
             if progress:
                 progress(status)
             if status.state == "ended":
+                if status.summary is None:
+                    self._remove_uploads()  # No worker may have been able to.
                 return status
             if time.monotonic() >= deadline:
                 raise TimeoutError(f"batch {self.id} has not ended after {timeout:g} s")
@@ -69,10 +71,7 @@ class Batch:
         status = self.status()
         # The jobs of a dead worker count as running until another worker recovers them.
         if status.state == "summarizing" or (status.state == "running" and not self._batches.workers()):
-            from burnish.workers.submit.uploads import remove_cancelled_uploads
-
-            with suppress(ValidationError):
-                remove_cancelled_uploads(self._batches.record(self.id))
+            self._remove_uploads()
         return status
 
     def retry(self) -> Status:
@@ -82,3 +81,9 @@ class Batch:
         batches = self._batches
         batches.retry(self.id, upload_again(batches.record(self.id), batches.failed_jobs(self.id)))
         return self.status()
+
+    def _remove_uploads(self) -> None:
+        from burnish.workers.submit.uploads import remove_leftover_uploads
+
+        with suppress(ValidationError):
+            remove_leftover_uploads(self._batches.record(self.id))

@@ -56,8 +56,8 @@ def upload_again(batch: BatchRecord, failed: Mapping[int, str]) -> dict[int, str
         return {index: job.model_dump_json(exclude_none=True) for index, job in upload_all(jobs).items()}
 
 
-def remove_cancelled_uploads(batch: BatchRecord) -> None:
-    """The batch's last job does the same, but there may be no worker to run it."""
+def remove_leftover_uploads(batch: BatchRecord) -> None:
+    """The batch's last job does the same, but there may be no worker that can run it."""
     with suppress(StoreError, OSError):
         if batch.uploading:
             remove_uploaded_sources(locate(batch.uploads))
