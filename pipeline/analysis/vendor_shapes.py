@@ -1,17 +1,19 @@
 """Shape rules of the fused operators: onnxruntime's own, and the standard ones for transformers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-from onnx import TensorProto
+from onnx import NodeProto, TensorProto
 
-from burnish.pipeline.analysis.registry import FRESH, broadcast_shapes, like_input, shape_rule
+from burnish.pipeline.analysis.registry import FRESH, SHAPE_RULES, broadcast_shapes, like_input, shape_rule
 from burnish.pipeline.graph import sizes
-from burnish.pipeline.graph.nodes import Node
-from burnish.pipeline.graph.operator import ONNXRUNTIME_DOMAIN
+from burnish.pipeline.graph.nodes import Node, Value
+from burnish.pipeline.graph.operator import ONNXRUNTIME_DOMAIN, Operator, signature
 from burnish.pipeline.graph.sizes import Dim, NonzeroSizes
 from burnish.pipeline.graph.types import FLOAT, INT32, UNKNOWN, Shape, TensorType, tensor_type
 
 _Rule = Callable[[Node], list[TensorType]]
+_TWINS_OPSET = 17
+"""onnxruntime's convolutions and pools have the attributes that the standard ones have here."""
 
 
 def _vendor_rule(names: str, *, inputs: int, domain: str = ONNXRUNTIME_DOMAIN) -> Callable[[_Rule], _Rule]:
@@ -107,6 +109,7 @@ def _attention(node: Node, _: NonzeroSizes) -> list[TensorType]:
 
 
 @_vendor_rule("BiasGelu FastGelu Gelu QuickGelu RotaryEmbedding", inputs=1)
+@_vendor_rule("BiasAdd BiasSoftmax GroupNorm Inverse Trilu", inputs=1)
 @_vendor_rule("QLinearLeakyRelu QLinearSigmoid QLinearSoftmax", inputs=4)
 def _same(node: Node) -> list[TensorType]:
     return [like_input(node, node.inputs[0].shape)]
@@ -190,7 +193,14 @@ def _quantized_product(node: Node) -> list[TensorType]:
     return [tensor_type(_elem_type(node, 2), _product_shape(node.inputs[0].shape, node.inputs[1].shape))]
 
 
-@_vendor_rule("FusedMatMul", inputs=2)
+@_vendor_rule("MatMulInteger16", inputs=2)
+def _wide_integer_product(node: Node) -> list[TensorType]:
+    is_unsigned = _elem_type(node, 0) == _elem_type(node, 1) == TensorProto.UINT16
+    elem_type = _elem_type(node, 0) and _elem_type(node, 1) and (TensorProto.UINT32 if is_unsigned else INT32)
+    return [tensor_type(elem_type, _product_shape(node.inputs[0].shape, node.inputs[1].shape))]
+
+
+@_vendor_rule("FusedMatMul TransposeMatMul", inputs=2)
 def _fused_product(node: Node) -> list[TensorType]:
     shapes = []
     for value, side in zip(node.inputs, "AB", strict=False):
@@ -206,6 +216,87 @@ def _quantized_gemm(node: Node) -> list[TensorType]:
     rows = _shape(node, 0, 2)[bool(node.attribute("transA"))]
     columns = _shape(node, 3, 2)[not node.attribute("transB")]
     return [tensor_type(_elem_type(node, 8) if node.optional(7) else FLOAT, (rows, columns))]
+
+
+@_vendor_rule("FusedGemm", inputs=2)
+def _fused_gemm(node: Node) -> list[TensorType]:
+    rows = _shape(node, 0, 2)[bool(node.attribute("transA"))]
+    return [like_input(node, (rows, _shape(node, 1, 2)[not node.attribute("transB")]))]
+
+
+@_vendor_rule("CDist", inputs=2)
+def _distances(node: Node) -> list[TensorType]:
+    return [like_input(node, (_shape(node, 0, 2)[0], _shape(node, 1, 2)[0]))]
+
+
+@_vendor_rule("GridSample", inputs=2)
+def _grid_sample(node: Node) -> list[TensorType]:
+    return [like_input(node, (*_shape(node, 0, 4)[:2], *_shape(node, 1, 4)[1:3]))]
+
+
+@_vendor_rule("DynamicQuantizeLSTM", inputs=3)
+def _quantized_lstm(node: Node) -> list[TensorType]:
+    length, batch, _width = _shape(node, 0, 3)
+    state = (1 + (node.attribute("direction") == "bidirectional"), batch, _count(node, "hidden_size"))
+    return [like_input(node, (length, *state)), like_input(node, state), like_input(node, state)]
+
+
+def _shape_as(op_type: str, node: Node, shapes: Sequence[Shape | None]) -> Shape | None:
+    """What the standard operator makes of these shapes, with those of the node's attributes that it has."""
+    known = signature("", op_type, _TWINS_OPSET)
+    assert known is not None
+    proto = NodeProto(op_type=op_type)
+    proto.attribute.extend(each for each in node.op.proto.attribute if each.name in known.attribute_types)
+    operator = Operator(proto, _TWINS_OPSET, len(shapes), 1)
+    if operator.signature is None:
+        return None
+    inputs = [Value(None) for _ in shapes]
+    for value, shape in zip(inputs, shapes, strict=True):
+        value.type = tensor_type(FLOAT, shape)
+    twin = Node(operator, inputs, [Value(None)], b"", node.graph, node.position)
+    answer = SHAPE_RULES[op_type](twin, NonzeroSizes())
+    assert answer is not None
+    return (answer[0] if isinstance(answer, list) else answer).shape
+
+
+def _windowed(node: Node, result_of: Callable[[Shape], Shape | None]) -> list[TensorType]:
+    """`result_of` takes and gives shapes with the channels on the second axis."""
+    shape = node.inputs[0].shape
+    if shape is None or len(shape) < 3:
+        return [like_input(node, None)]
+    if not node.attribute("channels_last") and node.op.proto.op_type != "NhwcMaxPool":
+        return [like_input(node, result_of(shape))]
+    result = result_of((shape[0], shape[-1], *shape[1:-1]))
+    return [like_input(node, result and (result[0], *result[2:], result[1]))]
+
+
+@_vendor_rule("FusedConv", inputs=2)
+@_vendor_rule("QLinearConv", inputs=8)
+def _convolution(node: Node) -> list[TensorType]:
+    weight = node.inputs[1 if node.op.proto.op_type == "FusedConv" else 3]
+    return _windowed(node, lambda shape: _shape_as("Conv", node, [shape, weight.shape]))
+
+
+@_vendor_rule("NhwcMaxPool QLinearAveragePool", inputs=1)
+def _pool(node: Node) -> list[TensorType]:
+    return _windowed(node, lambda shape: _shape_as("MaxPool", node, [shape]))
+
+
+@_vendor_rule("QLinearGlobalAveragePool", inputs=5)
+def _global_pool(node: Node) -> list[TensorType]:
+    return _windowed(node, lambda shape: (*shape[:2], *[1] * (len(shape) - 2)))
+
+
+@_vendor_rule("QLinearConcat", inputs=5)
+def _quantized_concat(node: Node) -> list[TensorType]:
+    shapes = [value.shape for value in node.inputs[2::3]]
+    return [tensor_type(_elem_type(node, 2), _shape_as("Concat", node, shapes))]
+
+
+@_vendor_rule("QLinearWhere", inputs=9)
+def _quantized_choice(node: Node) -> list[TensorType]:
+    shape = broadcast_shapes([node.inputs[slot].shape for slot in (0, 1, 4)])
+    return [tensor_type(_elem_type(node, 1), shape)]
 
 
 @_vendor_rule("QLinearAdd QLinearMul", inputs=7)

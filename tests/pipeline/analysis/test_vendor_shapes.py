@@ -12,6 +12,7 @@ from tests.pipeline.rules.case_files import build
 X = "float[n, s, 16] x"
 QKV = "float[n, 4, s, 8] q, float[n, 2, s, 8] k, float[n, 2, s, 8] v"
 PAST = "float[n, 2, p, 8] keys, float[n, 2, p, 8] values"
+IMAGE = "uint8[n, 6, 7, 4] x, uint8 z"
 CASES = [
     (f"{QKV}, {PAST}", 'y, y2, y3, y4 = Attention(q, k, v, "", keys, values)'),
     (f"{X}, float[n, p, 8] k", "y = Attention <q_num_heads = 4, kv_num_heads = 2> (x, k, k)"),
@@ -51,6 +52,30 @@ CASES = [
         "y = com.microsoft.QGemm <transB = 1> (x, 0.5, z, w, 0.5, z)",
     ),
     ("uint8[n, 1] x, uint8[s] w, uint8 z", "y = com.microsoft.QLinearAdd(x, 0.5, z, w, 0.5, z, 0.5, z)"),
+    ("int16[n, 4] x, int16[4, s] w", "y = com.microsoft.MatMulInteger16(x, w)"),
+    ("float[n, 4] x", 'y = com.microsoft.FusedGemm <activation = "Relu", transB = 1> (x, W[5, 4])'),
+    ("float[n, 4] x, float[s, 4] k", "y = com.microsoft.CDist(x, k)"),
+    ("float[n, 3, 4, 4] x, float[n, s, 5, 2] at", "y = com.microsoft.GridSample(x, at)"),
+    (X, "y = com.microsoft.Trilu(x)"),
+    (
+        "float[n, 3, 9, 8] x",
+        'y = com.microsoft.FusedConv <activation = "Relu", strides = [2, 1]> (x, W[5, 3, 3, 3])',
+    ),
+    (
+        f"{IMAGE}, uint8[5, 4, 3, 3] w",
+        "y = com.microsoft.QLinearConv <channels_last = 1> (x, 0.5, z, w, 0.5, z, 0.5, z)",
+    ),
+    (IMAGE, "y = com.microsoft.NhwcMaxPool <kernel_shape = [2, 3]> (x)"),
+    (IMAGE, "y = com.microsoft.QLinearAveragePool <kernel_shape = [2, 3]> (x, 0.5, z, 0.5, z)"),
+    (IMAGE, "y = com.microsoft.QLinearGlobalAveragePool(x, 0.5, z, 0.5, z)"),
+    (IMAGE, "y = com.microsoft.QLinearGlobalAveragePool <channels_last = 1> (x, 0.5, z, 0.5, z)"),
+    (IMAGE, "y = com.microsoft.QLinearConcat <axis = -1> (0.5, z, x, 0.5, z, x, 0.5, z)"),
+    (f"{IMAGE}, bool[4] c", "y = com.microsoft.QLinearWhere(c, x, 0.5, z, x, 0.5, z, 0.5, z)"),
+    (
+        f"{X}, uint8[1, 16, 8] w, uint8[1, 2, 8] r, uint8[1] z",
+        'y, y2, y3 = com.microsoft.DynamicQuantizeLSTM <hidden_size = 2> (x, w, r, "", "", "", "", "", '
+        "W[1], z, W[1], z)",
+    ),
     (
         "uint8[4, 8] w, int64[n, s] ids",
         "y = com.microsoft.GatherBlockQuantized <block_size = 16> (w, ids, W[4, 1])",
@@ -89,6 +114,8 @@ def test_derived_types_are_the_real_ones(ports, nodes):
         'y = com.microsoft.MatMulNBits <N = "many"> (x, x, x)',
         "y, y2, y3 = com.microsoft.MultiHeadAttention <num_heads = 0> (x)",
         "y = com.microsoft.GatherBlockQuantized <gather_axis = 7> (x, x, x)",
+        'y = com.microsoft.FusedConv <strides = "long"> (x, x)',
+        "y = com.microsoft.QLinearAveragePool(x)",
     ],
 )
 def test_a_malformed_node_gets_no_fixed_shape(nodes):
