@@ -1,6 +1,8 @@
 """`--outputs` and `--freeze-initializers`: changing which values a caller gives and gets."""
 
-from onnx import ValueInfoProto, helper
+from collections.abc import Callable, Mapping, Sequence
+
+from onnx import TypeProto, ValueInfoProto, helper
 
 from burnish.pipeline.errors import ConversionError
 from burnish.pipeline.graph import sizes
@@ -9,6 +11,9 @@ from burnish.pipeline.graph.nodes import Graph
 from burnish.pipeline.graph.types import TensorType
 from burnish.pipeline.io.wire.fields import parse
 from burnish.pipeline.passes.inlining import drop_dead_nodes
+
+TypeObserver = Callable[[Sequence[str]], Mapping[str, TypeProto]]
+"""Runs the model to find the types of those of these values that it can."""
 
 
 def freeze_initializers(model: Model) -> None:
@@ -45,8 +50,9 @@ def drop_what_outputs_do_not_need(model: Model) -> None:
     graph.defaults = {value: tensor for value, tensor in graph.defaults.items() if value.uses}
 
 
-def declare_outputs(graph: Graph) -> None:
-    """Give a type to each output that used to be an inner value."""
+def declare_outputs(graph: Graph, observe: TypeObserver) -> None:
+    """Give a type to each output that used to be an inner value. onnx's checker wants a rank too."""
+    incomplete = []
     for value, port in zip(graph.outputs, graph.header.output, strict=True):
         if port.HasField("type"):
             continue
@@ -57,7 +63,15 @@ def declare_outputs(graph: Graph) -> None:
             port.type.CopyFrom(
                 helper.make_tensor_type_proto(value.type.elem_type, _declared_shape(value.type))
             )
-        else:
+        if port.type.WhichOneof("value") in (None, "tensor_type") and not port.type.tensor_type.HasField(
+            "shape"
+        ):
+            incomplete.append(port)
+    observed = observe([port.name for port in incomplete]) if incomplete else {}
+    for port in incomplete:
+        if port.name in observed:
+            port.type.CopyFrom(observed[port.name])
+        elif port.type.WhichOneof("value") is None:
             raise ConversionError(f"the type of {port.name!r} cannot be derived, so it cannot be an output")
 
 

@@ -26,10 +26,10 @@ def prepare(model: Model, options: Options) -> None:
         metadata.inline_functions_that_leak(model)
 
 
-def complete(model: Model, options: Options) -> list[str]:
+def complete(model: Model, options: Options, observe: interface.TypeObserver) -> list[str]:
     """The part that needs the types which the passes derived. Returns warnings."""
     if options.outputs:
-        interface.declare_outputs(model.graph)
+        interface.declare_outputs(model.graph, observe)
     if options.pins_sizes:
         pinning.state_output_sizes(model.graph)
     if options.strip_metadata:

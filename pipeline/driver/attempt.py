@@ -78,7 +78,12 @@ class Converter:
             warnings.append(
                 f"the passes were stopped while still changing the graph (at most {MAX_ROUNDS} rounds)"
             )
-        return run, warnings + stages.complete(model, options)
+        return run, warnings + stages.complete(model, options, self._observe_types)
+
+    def _observe_types(self, names: Sequence[str]) -> dict[str, TypeProto]:
+        from burnish.pipeline.verify.observed_types import observe_types
+
+        return observe_types(self.stored.path, self.job.options, names)
 
 
 def _forget_size_names(model: Model, names: frozenset[str]) -> None:

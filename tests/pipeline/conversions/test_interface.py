@@ -1,6 +1,7 @@
 """Pinning sizes, choosing outputs and freezing initializers."""
 
 import numpy as np
+import onnx
 import pytest
 
 import burnish
@@ -72,6 +73,33 @@ def test_a_model_can_be_cut_before_an_operator_that_cannot_be_run():
     assert operators(converted(model, outputs=["a"]).model) == {"Relu": 1}
     with pytest.raises(burnish.ConversionError, match="type of 'b' cannot be derived"):
         burnish.optimize(model, outputs=["b"])
+
+
+@pytest.mark.parametrize(
+    ("nodes", "declared"),
+    [
+        (
+            """cut = Loop(n, "") <body = b (int64 i, bool c) => (bool d, float[] o) {
+                d = Identity(c)  o = Tanh(x)
+            }>""",
+            "FLOAT, ?x?x?",
+        ),
+        ("s = SplitToSequence(x)  cut = ConcatFromSequence<axis = 0, new_axis = 1>(s)", "FLOAT, ?x?x?"),
+        ("cut = ai.onnx.ml.LinearRegressor<coefficients = [1.0, 2.0], intercepts = [0.5]>(x)", "FLOAT, ?x?"),
+    ],
+)
+def test_a_type_that_inference_cannot_give_is_observed(nodes, declared):
+    model = parse(f"g (float[b, 2] x, int64 n) => (float[] y) {{ {nodes}  y = Relu(cut) }}")
+    [port] = converted(model, outputs=["cut"]).model.graph.output
+    assert onnx.helper.printable_value_info(port) == f"%cut[{declared}]"
+
+
+def test_a_sequence_can_be_an_output():
+    model = parse(
+        "g (float[b, 2] x) => (float[b, 2] y) { s = SplitToSequence(x)  y = ConcatFromSequence<axis = 0>(s) }"
+    )
+    [rows] = run(converted(model, outputs=["s"]).model, x=normal(3, 2))
+    np.testing.assert_array_equal(np.concatenate(rows), normal(3, 2))
 
 
 def test_options_combine():
