@@ -89,6 +89,9 @@ class PrecisionAssignment:
         ties = [n for n in exacting if n.kind == "Equal" and not any(value.constant for value in n.inputs)]
         self._regions.keep_upstream(_inputs(ties), lambda layer: True)
         self._regions.keep_upstream(dividing.values(), until=REDUCTIONS | roles.NORMALIZATIONS)
+        self._regions.keep_small_values(dividing.values(), through_a_layer=False)
+        logarithms = [value for node, value in dividing.items() if node.kind in roles.LOGARITHMS]
+        self._regions.keep_small_values(logarithms, through_a_layer=True)
         # Runtimes look for DequantizeLinear, an operator and QuantizeLinear with nothing between them.
         self._regions.keep(node.inputs[0].producer for node in nodes if node.kind == "QuantizeLinear")
         dequantized = [n.output for n in nodes if n.kind == "DequantizeLinear" and n not in self.half]
@@ -181,7 +184,7 @@ class PrecisionAssignment:
             and node.output in self._regions.raw
             and (
                 node.kind in roles.NORMALIZATIONS
-                or (node.kind in roles.SCALING and not any(map(roles.is_weight, node.inputs)))
+                or (node.kind in roles.SCALING and not _applies_a_table(node))
             )
         ]
         self._regions.keep(nodes)
@@ -268,6 +271,11 @@ def _outputs(nodes: Iterable[Node]) -> Iterator[Value]:
 def _users(value: Value) -> list[Node]:
     """Its readers, but for those that take it as a mask, which is brought into range for them."""
     return [node for node in value.readers() if roles.mask_of(node) is not value]
+
+
+def _applies_a_table(node: Node) -> bool:
+    """As for position embeddings. A mean image is subtracted."""
+    return node.kind in ("Add", "Mul") and any(map(roles.is_table, node.inputs))
 
 
 def _fits(peak: float) -> bool:

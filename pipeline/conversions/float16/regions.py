@@ -84,6 +84,23 @@ class Float32Regions:
                 pending += (result for subgraph in node.subgraphs for result in subgraph.outputs)
         self.precise |= seen
 
+    def keep_small_values(self, values: Iterable[Value], *, through_a_layer: bool) -> None:
+        """Back to the node that made them small, such as a Softmax, across means and pools.
+
+        A layer on that way sums positive terms, as a mel filter bank or a mixture of distributions does.
+        """
+        pending, seen = [(value, through_a_layer) for value in values], set()
+        while pending:
+            value, may_cross = step = pending.pop()
+            if step in seen or value.type.elem_type != FLOAT or (node := value.producer) is None:
+                continue
+            seen.add(step)
+            is_layer = roles.is_layer(node)
+            if may_cross or not is_layer:
+                self._half.pop(node, None)
+                if is_layer or roles.passes_on_smallness(node):
+                    pending += ((each, may_cross and not is_layer) for each in node.inputs)
+
 
 def _results_of(subgraph: Graph, value: Value) -> list[Value]:
     """The outputs of a subgraph's owner that this value may become."""

@@ -27,6 +27,11 @@ NORMALIZATIONS = _kinds(
 SCALING = _kinds("Add Div Mean Mul ReduceMean Sub Sum")
 """With a normalization, the operators that can show the last digits of a raw input."""
 PERIODIC = _kinds("Cos Sin Tan")
+LOGARITHMS = _kinds("Log ReduceLogSum")
+_PROPORTIONAL = MOVERS | _kinds(
+    """Add AveragePool Clip GlobalAveragePool GlobalMaxPool Max MaxPool Mean Min Mul ReduceMax ReduceMean
+    ReduceMin ReduceSum Sqrt Sum"""
+)
 MASK_SLOTS = {
     "Attention": 3,
     f"{ONNXRUNTIME_DOMAIN}::Attention": 5,
@@ -65,6 +70,8 @@ _PRODUCTS = _kinds(
 _TABLE_ELEMENTS = 256
 """A constant up to this size, such as rotary frequencies, is no weight of a layer."""
 _GELU_STEPS = 8
+_SQUARE_ROOT = 0.5
+"""A lower power makes a visible number of what float16 rounds to zero."""
 
 
 def is_weight(value: Value) -> bool:
@@ -80,6 +87,16 @@ def is_layer(node: Node) -> bool:
     # An outer product, as of positions and frequencies, sums nothing.
     shape = node.inputs[0].shape
     return not (shape and shape[-1] == 1) and not any(value.type.rank == 1 for value in node.inputs)
+
+
+def is_table(value: Value) -> bool:
+    """Whether it is a weight with more than one row, unlike a mean or a scale for each feature."""
+    return is_weight(value) and sum(size != 1 for size in value.shape or ()) > 1
+
+
+def passes_on_smallness(node: Node) -> bool:
+    """Whether its result is tiny where its inputs are. A square makes tiny numbers of ordinary ones."""
+    return node.kind in _PROPORTIONAL and not (node.kind == "Mul" and node.inputs[0] is node.inputs[1])
 
 
 def adds(node: Node, value: Value) -> bool:
@@ -155,6 +172,6 @@ def near_zero_input(node: Node) -> Value | None:
     """The input whose smallest elements decide the result, and so must not underflow."""
     if node.kind == "Pow":
         exponent = node.inputs[1].array
-        return node.inputs[0] if exponent is None or (exponent < 0).any() else None
-    slot = {"Div": 1, "Log": 0, "Reciprocal": 0, "BatchNormalization": 4}.get(node.kind)
+        return node.inputs[0] if exponent is None or (exponent < _SQUARE_ROOT).any() else None
+    slot = {"Div": 1, "Log": 0, "ReduceLogSum": 0, "Reciprocal": 0, "BatchNormalization": 4}.get(node.kind)
     return None if slot is None else node.inputs[slot]

@@ -17,6 +17,33 @@ LAYER = "h = MatMul(x, w)  "
 CASES = {
     "logarithm of a softmax": (LAYER + "s = Softmax(h)  y = Log(s)", {"w": W * 8}, X),
     "logarithm of a sigmoid": (LAYER + "s = Sigmoid(h)  y = Log(s)", {"w": W * 8}, X),
+    "logarithm of a reduced softmax": (
+        LAYER + "s = Softmax(h)  m = ReduceMin<axes = [1]>(s)  l = Log(m)  y = Add(l, x)",
+        {"w": W * 4},
+        X,
+    ),
+    "logarithm of a mixture": (
+        LAYER + "s = Softmax(h)  m = MatMul(s, k)  y = Log(m)",
+        {"w": W * 4, "k": np.eye(32)},
+        X,
+    ),
+    "logarithm of a sum": (
+        LAYER
+        + "s = Softmax<axis = 0>(h)  u = Unsqueeze(s, last)  y = ReduceLogSum<axes = [2], keepdims = 0>(u)",
+        {"w": W * 4},
+        X,
+    ),
+    "a quiet mel spectrum": (
+        LAYER + "p = Mul(h, h)  m = MatMul(p, k)  c = Max(m, floor)  y = Log(c)",
+        {"k": np.abs(W) / 25, "floor": 1e-10},
+        X * 1e-4,
+    ),
+    "small gates that are normalized": (
+        LAYER + "g = Sub(h, k)  s = Sigmoid(g)  t = ReduceMax<axes = [1]>(s)  y = Div(s, t)",
+        {"k": 22},
+        X,
+    ),
+    "a low power of a softmax": (LAYER + "s = Softmax(h)  y = Pow(s, k)", {"w": W * 4, "k": 0.1}, X),
     "offsets that cancel": (LAYER + "a = Add(h, k)  y = Sub(a, k)", {"k": 4096}, X),
     "a bias that cancels": ("h = Gemm(x, w, k)  y = Sub(h, k)", {"k": [3000] * 32}, X),
     "a scaler": ("c = Sub(x, mean)  d = Div(c, k)  y = MatMul(d, w)", {"mean": 47.6, "k": 0.02}, RAW),
@@ -60,8 +87,15 @@ def assert_close(model, result, evaluate=in_numpy, **feed):
 def test_digits_that_matter_are_kept(name):
     nodes, constants, x = CASES[name]
     arrays = {name: np.array(elements, np.float32) for name, elements in ({"w": W} | constants).items()}
-    model = parse(f"g (float[4, 32] x) => (float[4, 32] y) {{ {nodes} }}", **arrays)
+    model = parse(f"g (float[4, 32] x) => (float[4, 32] y) {{ {nodes} }}", last=np.int64([-1]), **arrays)
     assert_close(model, in_float16(model).model, x=x)
+
+
+def test_many_raw_features_are_centered_in_float32():
+    text = "g (float[4, 300] x) => (float[4, 32] y) { c = Sub(x, mean)  d = Mul(c, k)  y = MatMul(d, w) }"
+    mean = normal(300) + 47
+    model = parse(text, mean=mean, k=np.full(300, 50, np.float32), w=normal(300, 32))
+    assert_close(model, in_float16(model).model, x=mean + normal(4, 300) / 50)
 
 
 def test_a_mask_from_the_caller_may_be_as_low_as_float32_goes():
