@@ -49,6 +49,8 @@ class Writer:
 
     def __init__(self, model: Model, stored: StoredModel, order: Order) -> None:
         model.import_added_domains()
+        if model.header.ir_version < 4 and _would_gain_inputs(model, stored):
+            model.header.ir_version = 4
         self._model = model
         self._stored = stored
         self._order = order
@@ -219,6 +221,13 @@ class Writer:
             and not len(self._stored.graph.initializer_ids)
             and fits_constant_node(value, self._model)
         )
+
+
+def _would_gain_inputs(model: Model, stored: StoredModel) -> bool:
+    """Whether a model that lists no weights as inputs needs one that no Constant of its opset can hold."""
+    return not len(stored.graph.initializer_ids) and not all(
+        fits_constant_node(value, model) for value in model.constants.values if value.uses
+    )
 
 
 def _encode_node(node: Node) -> bytes:

@@ -104,6 +104,14 @@ def test_a_model_of_ir_version_3_gains_no_inputs(opset):
     assert (names(result.graph.input), operators(result)["Neg"]) == (["x"], 0)
 
 
+def test_a_new_integer_constant_does_not_become_an_input_before_opset_9():
+    model = parse(
+        "g (float[5, 2] x) => (float[5, 2] y, int64[2] s) { y = Relu(x)  s = Shape(y) }", 8, ir_version=3
+    )
+    result = converted(model).model
+    assert (names(result.graph.input), operators(result), result.ir_version) == (["x"], {"Relu": 1}, 4)
+
+
 def test_two_outputs_of_a_type_that_identity_refuses_are_both_computed():
     model = parse(
         """g (float[n, 2] x) => (seq(map(int64, float)) y, seq(map(int64, float)) z) {
