@@ -11,12 +11,21 @@ from burnish.pipeline.passes.definition import node_pass
 from burnish.pipeline.rules.patterns import fits_within, only_reader
 from burnish.pipeline.rules.views import reshaped
 
+_LARGE_OFFSET = 128
+
 
 def _is_plain_product(node: Node) -> bool:
     """Whether this multiplies two float matrices, and adds nothing."""
     if node.op.kind == "Gemm":
         return node.optional(2) is None
     return node.output.type.elem_type in FLOATS and all(value.type.rank == 2 for value in node.inputs)
+
+
+def _may_cancel(addend: Value, addition: Node) -> bool:
+    """A Gemm may sum its products onto a large offset, and lose digits that show once it is taken off."""
+    if (array := addend.array) is None or not array.size or abs(array).max() < _LARGE_OFFSET:
+        return False
+    return addition.output.uses > addition.graph.is_output(addition.output)
 
 
 @node_pass("Gemm", "MatMul", fusion=True)
@@ -28,7 +37,7 @@ def fuse_gemm(node: Node, build: Builder) -> None:
     addend = addition.inputs[addition.inputs[0] is product]
     if reads_quantized(node) or not build.may_round(addition.output, approximate=True):
         return
-    if addition.graph is node.graph and fits_within(addend, product):
+    if addition.graph is node.graph and fits_within(addend, product) and not _may_cancel(addend, addition):
         kept = {
             name: node.attribute(name) for name in ("alpha", "transA", "transB") if node.op.kind == "Gemm"
         }
