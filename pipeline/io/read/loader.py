@@ -215,7 +215,8 @@ class Loader:
         constants: dict[int, Value] = {}
         for operator_id, value_id in zip(columns.operator_ids[rows].tolist(), written.tolist(), strict=True):
             if value_id != NO_NAME:
-                if operator_id not in constants:
+                # Whether equal matrices may be shared is for a pass to say: quantized layers keep theirs.
+                if operator_id not in constants or len(tensors[operator_id].shape) > 1:
                     constants[operator_id] = self.model.constants.add(values[value_id], tensors[operator_id])
                 values[value_id] = constants[operator_id]
         return is_constant

@@ -159,3 +159,16 @@ def test_names_that_are_long_or_not_ascii():
 def test_a_graph_without_nodes():
     model = parse("g (float[2] x) => (float[2] x, float[2] w) {}", w=normal(2))
     assert onnx.printer.to_text(converted(model, fp16=True).model) == onnx.printer.to_text(model)
+
+
+def test_quantized_layers_keep_their_own_weights_from_equal_constant_nodes():
+    model = parse("""g (float[n, 2] x) => (float[n, 2] y) <float scale = {0.1}> {
+        first = Constant<value = int8[2, 2] {1, 2, 3, 4}>()
+        second = Constant<value = int8[2, 2] {1, 2, 3, 4}>()
+        v = DequantizeLinear(first, scale)
+        w = DequantizeLinear(second, scale)
+        h = MatMul(x, v)
+        y = MatMul(h, w)
+    }""")
+    nodes = burnish.optimize(model).model.graph.node
+    assert [node.input[0] for node in nodes if node.op_type == "DequantizeLinear"] == ["first", "second"]
