@@ -69,10 +69,10 @@ class Search:
             if trial := self._first(self._varied(anchor, scenario)):
                 trials.append(trial)
         if not plausible and len(self._ports) < _MANY_INPUTS:
-            layouts = anchor.sizes.unequal(anchor.recipe.layout)
-            recipes = (replace(anchor.recipe, layout=each, scenario=scenarios.UNEQUAL) for each in layouts)
             most = None if self._original.is_small else 2
-            trials += itertools.islice(filter(None, map(self.attempt, recipes)), most)
+            trials += itertools.islice(self._unequal(anchor, scenarios.UNEQUAL), most)
+            if self._original.is_small:
+                trials += self._unequal(anchor, scenarios.BROADCAST)
         return trials
 
     def realistic(self) -> Recipe | None:
@@ -96,6 +96,11 @@ class Search:
                 self._deadline = -math.inf
             return None
         return Trial(recipe, feed, outputs)
+
+    def _unequal(self, anchor: _Anchor, scenario: Scenario) -> Iterator[Trial]:
+        layouts = anchor.sizes.unequal(anchor.recipe.layout, broadcast=scenario is scenarios.BROADCAST)
+        recipes = (replace(anchor.recipe, layout=layout, scenario=scenario) for layout in layouts)
+        return filter(None, map(self.attempt, recipes))
 
     def _first(self, recipes: Iterable[Recipe]) -> Trial | None:
         return next(filter(None, map(self.attempt, recipes)), None)

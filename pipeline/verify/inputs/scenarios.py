@@ -97,6 +97,8 @@ LONG_CACHE = Scenario(
 TINY = Scenario("tiny values", batches=(1,), images=(Image.SECOND,), scale=1e-3, flag=None, turn=1)
 LARGE = Scenario("large values", batches=(4,), lengths=(8,), scale=10, smooth=True, flag=None)
 UNEQUAL = Scenario("unequal sizes of one name", padding=Padding.NONE)
+BROADCAST = Scenario("a size of 1 beside others of its name", padding=Padding.NONE)
+"""Most models run on these by accident, so a result may refuse them. It may not give other values."""
 CHANGED_ROWS = Scenario("changed rows of a table", padding=Padding.NONE)
 REALISTIC = Scenario(
     "realistic",

@@ -45,6 +45,8 @@ class Plan:
 
     tied: bool = False
     """Whether sizes without a name are equal where they have the same role and axis."""
+    by_axis: bool = False
+    """Whether sizes with names of their own are tied like that too."""
     alike: bool = False
     """Whether all sizes are equal, but for the batch and images."""
     image: int = 0
@@ -120,6 +122,8 @@ class Sizes:
             for whole in three:
                 first, second = (name for name in three if name != whole)
                 yield replace(tied, total=(whole, first, second))
+        # Before sizes of 1, on which a mask with names of its own would merely be broadcast.
+        yield Plan(tied=True, by_axis=True)
         for size, name in itertools.product((1, 3), self._free[:_MOST_SEARCHED]):
             yield tied.fixing([name], size)
         if self._length:
@@ -148,8 +152,11 @@ class Sizes:
         length = sizes[self._length] if self._length else fixed_length
         return Layout(shapes, length, sizes[self._past] if self._past else 0, extent.edges)
 
-    def unequal(self, layout: Layout) -> Iterator[Layout]:
-        """Layouts in which one axis is longer than the others of its name, which exporters reuse freely."""
+    def unequal(self, layout: Layout, *, broadcast: bool) -> Iterator[Layout]:
+        """Layouts in which one axis is longer than the others of its name, which exporters reuse freely.
+
+        With `broadcast`, that axis has the size 1 instead.
+        """
         places: defaultdict[str, list[tuple[str, int]]] = defaultdict(list)
         for port, dims in self._dims.items():
             for axis, dim in enumerate(dims):
@@ -160,8 +167,9 @@ class Sizes:
             for port, axis in places[name][:_MOST_SPLIT]:
                 shape = list(layout.shapes[port])
                 # A multiple could slip through a Reshape that mixes up rows, but images need their strides.
-                shape[axis] = 2 * shape[axis] + (self._roles[name] != Role.SPATIAL)
-                yield replace(layout, shapes=layout.shapes | {port: tuple(shape)}, unequal=name)
+                shape[axis] = 1 if broadcast else 2 * shape[axis] + (self._roles[name] != Role.SPATIAL)
+                if tuple(shape) != layout.shapes[port]:
+                    yield replace(layout, shapes=layout.shapes | {port: tuple(shape)}, unequal=name)
 
     def _choose(self, plan: Plan, extent: Extent) -> dict[str, int]:
         given = dict(plan.fixed) | self._pinned
@@ -194,10 +202,20 @@ class Sizes:
         for name, tie in self._ties.items() if plan.tied else ():
             if name not in (plan.total or ()):
                 sizes[name] = given.get(name, sizes[tie])
+        for name, first in self._same_axes() if plan.by_axis else ():
+            sizes[name] = given.get(name, sizes[first])
         for name, formula in self._formulas.items():
             if name not in given and (value := formula.value(sizes)) is not None:
                 sizes[name] = value
         return sizes
+
+    def _same_axes(self) -> Iterator[tuple[str, str]]:
+        """Each size, with the first that has its role on its axis."""
+        firsts: dict[tuple[Role, int], str] = {}
+        for dims in self._dims.values():
+            for axis, name in enumerate(dims):
+                if isinstance(name, str):
+                    yield name, firsts.setdefault((self._roles[name], axis), name)
 
     def _image_sizes(self, plan: Plan, extent: Extent) -> tuple[int, ...]:
         first, second = _IMAGES[plan.image]

@@ -14,9 +14,15 @@ from burnish.pipeline.options import Options
 from burnish.pipeline.report.verification import COMPARISON_OPTIONS, Comparison, ValueDifference
 
 _STYLES = {"verified": "green", "unverified": "yellow", "mismatch": "red"}
+_HELPS = {
+    "input_shapes": "Compare only on this shape of an input, as when B has it pinned.",
+    "dims": "Compare only on this size of a named dimension.",
+    "fp16": "B was converted to float16: judge it with float16's rounding and tolerance.",
+    "freeze_initializers": "B no longer lets callers override the weights that A lists as inputs.",
+}
 
 
-@partial(with_conversion_options, only=COMPARISON_OPTIONS)
+@partial(with_conversion_options, only=COMPARISON_OPTIONS, helps=_HELPS)
 def compare(
     a: Annotated[Path, typer.Argument(metavar="A", help="The reference model.", readable=False)],
     b: Annotated[Path, typer.Argument(metavar="B", help="The model to check against it.", readable=False)],
@@ -25,10 +31,7 @@ def compare(
     memory_limit: MemoryLimitFlag = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Verify that model B computes what model A does, and exit with 0 only if it does.
-
-    Pass --fp16 if B is a float16 conversion of A.
-    """
+    """Verify that model B computes what model A does, and exit with 0 only if it does."""
     from burnish.cli.supervision import supervised
 
     def work() -> Comparison:

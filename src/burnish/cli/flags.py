@@ -1,9 +1,10 @@
 """The flags that several commands share."""
 
+import copy
 import functools
 import inspect
-from collections.abc import Callable, Collection, Sequence
-from typing import Annotated, Any, TypeVar, cast
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Annotated, Any, TypeVar, cast, get_args
 
 import typer
 from pydantic import ValidationError
@@ -111,11 +112,15 @@ def _options_from_flags(
 
 
 def with_conversion_options(
-    command: Callable[..., None], only: Collection[str] | None = None
+    command: Callable[..., None], only: Collection[str] | None = None, helps: Mapping[str, str] | None = None
 ) -> Callable[..., None]:
-    """Give a command the conversion flags, or `only` some. They reach it as its parameter `options`."""
+    """Give a command the conversion flags, or `only` some. They reach it as its parameter `options`.
+
+    `helps` has the texts of the flags that mean something else in this command.
+    """
     every = inspect.signature(_options_from_flags).parameters
     conversion = {name: every[name] for name in every if only is None or name in only}
+    conversion |= {name: _described(conversion[name], text) for name, text in (helps or {}).items()}
     own = inspect.signature(command, eval_str=True).parameters
     parameters = [own[name] for name in own if name != "options"] + list(conversion.values())
     parameters.append(inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context))
@@ -133,6 +138,13 @@ def with_conversion_options(
     with_flags.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     with_flags.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return with_flags
+
+
+def _described(parameter: inspect.Parameter, text: str) -> inspect.Parameter:
+    value_type, option = get_args(parameter.annotation)
+    option = copy.copy(option)
+    option.help = text
+    return parameter.replace(annotation=Annotated[value_type, option])
 
 
 def _was_given(context: typer.Context, name: str) -> bool:

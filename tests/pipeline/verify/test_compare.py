@@ -7,6 +7,8 @@ from typer.testing import CliRunner
 
 import burnish
 from burnish.cli.main import app
+from burnish.pipeline.options import Options
+from burnish.pipeline.verify.feeds import Feeds
 
 TWO_OUTPUTS = """g (float[batch, 8] x) => (float[batch, 8] y, float[batch, 8] z) <float k = {{{}}}> {{
     size = Abs(x)  scaled = Mul(size, k)  root = Sqrt(scaled)  y = Neg(root)  z = Neg(size) }}"""
@@ -78,6 +80,29 @@ def test_a_name_for_two_sizes_is_distrusted_and_no_pass_is_left_out(save):
     assert all("were not taken to be equal" in warning for warning in result.report.warnings)
     assert "Sub" in [node.op_type for node in result.model.graph.node]
     assert result.model.graph.input == onnx.load(save(graph)).graph.input
+
+
+def test_a_size_of_1_beside_others_of_its_name_is_still_broadcast(save):
+    graph = "g (float[n, seq] a, float[n, seq] b) => (float[?, ?] y) { s = Shape(b)  y = Expand(a, s) }"
+    result = burnish.optimize(save(graph))
+    assert [node.op_type for node in result.model.graph.node] == ["Shape", "Expand"]
+
+
+def test_a_result_may_refuse_sizes_on_which_the_original_ran_only_by_broadcasting(save):
+    graph = "g (float[n, seq] a, float[n, seq] b) => (float[n, seq] y) {{ {} y = Add({}, b) }}"
+    strict = graph.format("s = Shape(b)  fitted = Reshape(a, s) ", "fitted")
+    assert burnish.compare(save(graph.format("", "a")), save(strict)).status == "verified"
+
+
+def test_sizes_with_names_of_their_own_are_tried_equal_before_they_are_tried_as_1(save):
+    graph = "g (float[a, b] x, float[c, d] m) => (float[?, ?] y) { y = Mul(x, m) }"
+    typical = Feeds(save(graph), Options()).generate(1)[0]
+    assert typical["x"].shape == typical["m"].shape == (1, 48)
+
+
+def test_the_help_says_what_the_conversion_flags_mean_here():
+    shown = " ".join(CliRunner().invoke(app, ["compare", "--help"]).stdout.split())
+    assert "--fp16 B was converted to float16" in shown
 
 
 def test_outputs_are_reported_up_to_the_inputs_on_which_the_result_fails(save):
