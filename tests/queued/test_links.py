@@ -1,6 +1,8 @@
 """A real S3 server behind a link that is slow, breaks or refuses."""
 
 import os
+import signal
+import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,6 +12,7 @@ from burnish.pipeline.errors import SourceChangedError
 from burnish.workers.errors import StoreError, StoreOutageError
 from burnish.workers.storage import clients, remote
 from burnish.workers.storage.locating import locate
+from tests.queued.fleet import finish
 from tests.queued.models import write_models
 from tests.queued.servers import free_port, until
 
@@ -99,3 +102,16 @@ def test_the_users_own_client_variables_are_kept(s3, link, monkeypatch, tmp_path
     monkeypatch.setenv("AWS_CA_BUNDLE", str(tmp_path / "absent.pem"))
     with pytest.raises(StoreError, match=r"AWS_CA_BUNDLE: .*absent\.pem"):
         (locate(prefix.url) / "model").read()
+
+
+def test_ctrl_c_ends_a_command_whose_store_never_answers(machine, s3):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        silent.settimeout(60)
+        variables = s3.environment | {
+            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{silent.getsockname()[1]}",
+            "AWS_READ_TIMEOUT": "1000s",
+        }
+        command = machine.start("run", "s3://models/zoo", "--out", "out", variables=variables)
+        with silent.accept()[0]:
+            command.send_signal(signal.SIGINT)
+            finish(command, status=130)

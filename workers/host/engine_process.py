@@ -148,7 +148,7 @@ class Engine:
         environment = os.environ | {
             "CUDA_VISIBLE_DEVICES": self.gpu.visible_as if self.gpu else "",
             "BURNISH_THREADS": os.environ.get("BURNISH_THREADS") or str(self._threads),
-            "OPENBLAS_NUM_THREADS": "1",  # The pipeline raises it to the budget where that pays.
+            "OPENBLAS_NUM_THREADS": "1",  # Quantization solves several layers at once instead.
         }
         environment.pop("BURNISH_REDIS_URL", None)
         with far_end, self._log.open("ab") as log:

@@ -10,6 +10,7 @@ from typer.core import TyperGroup
 
 from burnish.cli import comparing, converting, diffing, following, hosts, inspecting, submitting, terminal
 from burnish.cli.flags import WANTS_JSON
+from burnish.cli.interrupts import ending_on_interrupt
 from burnish.pipeline.errors import BurnishError, OptionError
 from burnish.pipeline.version import VERSION
 from burnish.workers.errors import describe
@@ -68,18 +69,20 @@ def burnish(
     """Optimize and quantize ONNX models in bulk, and verify each result against its original."""
 
 
+_reaching_a_store = ending_on_interrupt()
+
 # `--help` lists the commands in this order; the fleet's come first.
-app.command()(submitting.run)
-app.command()(submitting.submit)
+app.command()(_reaching_a_store(submitting.run))
+app.command()(_reaching_a_store(submitting.submit))
 app.command()(hosts.worker)
 app.command()(following.status)
-app.command()(following.wait)
-app.command()(following.cancel)
-app.command()(following.retry)
-app.command()(hosts.doctor)
+app.command()(_reaching_a_store(following.wait))
+app.command()(_reaching_a_store(following.cancel))
+app.command()(_reaching_a_store(following.retry))
+app.command()(_reaching_a_store(hosts.doctor))
 app.command()(converting.optimize)
 app.command()(converting.sort)
 app.command()(comparing.compare)
-app.command()(diffing.diff)
+app.command()(_reaching_a_store(diffing.diff))
 app.command()(inspecting.inspect)
 app.command()(inspecting.passes)
