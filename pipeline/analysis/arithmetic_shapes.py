@@ -2,6 +2,8 @@
 
 import re
 
+from onnx import TensorProto
+
 from burnish.pipeline.analysis.registry import FRESH, as_size, broadcast_shapes, like_input, shape_rule
 from burnish.pipeline.graph import kinds, sizes
 from burnish.pipeline.graph.arguments import reduced_axes
@@ -49,6 +51,20 @@ def _cast(node: Node, _: NonzeroSizes) -> TensorType:
 @shape_rule("CastLike")
 def _cast_like(node: Node, _: NonzeroSizes) -> TensorType:
     return tensor_type(node.inputs[1].type.elem_type, node.inputs[0].shape)
+
+
+@shape_rule("DequantizeLinear")
+def _dequantize(node: Node, _: NonzeroSizes) -> TensorType:
+    return tensor_type(node.attribute("output_dtype") or node.inputs[1].type.elem_type, node.inputs[0].shape)
+
+
+@shape_rule("QuantizeLinear")
+def _quantize(node: Node, _: NonzeroSizes) -> TensorType:
+    zero_point = node.optional(2)
+    elem_type = (
+        zero_point.type.elem_type if zero_point else node.attribute("output_dtype") or TensorProto.UINT8
+    )
+    return tensor_type(elem_type, node.inputs[0].shape)
 
 
 @shape_rule(*kinds.REDUCTIONS)

@@ -1,5 +1,6 @@
 """One attempt at a conversion: load a stored model, rewrite it, and write the result to a folder."""
 
+import gc
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -53,6 +54,14 @@ class Converter:
                 written = write_model(model, self.stored, folder, self.job.layout())
             return Attempt(written, describe_sorting(loader.sort, written.levels), run, warnings)
         finally:
+            self._release(model)
+
+    def _release(self, model: Model) -> None:
+        options = self.job.options
+        needs_room = options.verify or options.fp16 or options.variants or options.latency
+        if self.job.ends_process and not needs_room:
+            gc.freeze()  # Freeing a large graph takes a twentieth of its job.
+        else:
             model.close()
 
     def _rewrite(self, model: Model, passes: Sequence[Pass], max_steps: int | None) -> tuple[Run, list[str]]:

@@ -28,6 +28,8 @@ class Job:
     own_passes: tuple[Pass, ...] = ()
     side_file_names: Mapping[Variant | None, str] = field(default_factory=dict)
     """For the main result (None) and each variant. Without an entry, a side file is named by its contents."""
+    ends_process: bool = False
+    """Whether the process exits after this job, which frees all that is left at once."""
 
     @classmethod
     def local(

@@ -1,6 +1,7 @@
 """Converting or sorting one local file into another."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from burnish.pipeline.driver import sorting
@@ -13,15 +14,20 @@ from burnish.pipeline.report import Report
 
 
 def convert_into(
-    source: Path, output: Output, options: Options, device: Device, own_passes: Iterable[Pass] = ()
+    source: Path,
+    output: Output,
+    options: Options,
+    device: Device,
+    own_passes: Iterable[Pass] = (),
+    *,
+    ends_process: bool = False,
 ) -> tuple[Published, str | None]:
     """Store the result and every variant that can be made. Also returns why the others could not."""
     from burnish.pipeline.driver.convert import convert_with_variants
 
     with about(source.name), output.staging(options.variants) as folder:
-        main, variants, failure = convert_with_variants(
-            Job.local(source, options, device, own_passes), folder
-        )
+        job = replace(Job.local(source, options, device, own_passes), ends_process=ends_process)
+        main, variants, failure = convert_with_variants(job, folder)
         return output.publish(main, variants), failure and f"{source.name}: {failure}"
 
 

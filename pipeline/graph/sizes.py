@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Iterable
+from functools import lru_cache
 from typing import TypeAlias
 from weakref import WeakValueDictionary
 
@@ -51,20 +52,10 @@ class Size:
             self.upper += high
 
     def __add__(self, other: Dim) -> Dim:
-        terms = dict(self.terms)
-        for monomial, coefficient in _terms(other).items():
-            terms[monomial] = terms.get(monomial, 0) + coefficient
-        return _polynomial(terms)
+        return self if other == 0 else _sum(self, other)
 
     def __mul__(self, other: Dim) -> Dim:
-        if other == 1:
-            return self
-        terms: Terms = {}
-        for left, left_coefficient in self.terms.items():
-            for right, right_coefficient in _terms(other).items():
-                monomial = tuple(sorted(left + right, key=id)) if right else left
-                terms[monomial] = terms.get(monomial, 0) + left_coefficient * right_coefficient
-        return _polynomial(terms)
+        return self if other == 1 else _product(self, other)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -90,6 +81,25 @@ _atoms: WeakValueDictionary[Hashable, Atom] = WeakValueDictionary()
 
 def _terms(dim: Dim) -> Terms:
     return dim.terms if isinstance(dim, Size) else {(): dim}
+
+
+# Every layer of a model repeats the same arithmetic.
+@lru_cache(maxsize=1024)
+def _sum(size: Size, other: Dim) -> Dim:
+    terms = dict(size.terms)
+    for monomial, coefficient in _terms(other).items():
+        terms[monomial] = terms.get(monomial, 0) + coefficient
+    return _polynomial(terms)
+
+
+@lru_cache(maxsize=1024)
+def _product(size: Size, other: Dim) -> Dim:
+    terms: Terms = {}
+    for left, left_coefficient in size.terms.items():
+        for right, right_coefficient in _terms(other).items():
+            monomial = tuple(sorted(left + right, key=id)) if right else left
+            terms[monomial] = terms.get(monomial, 0) + left_coefficient * right_coefficient
+    return _polynomial(terms)
 
 
 def _polynomial(terms: Terms) -> Dim:

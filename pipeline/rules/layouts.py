@@ -31,7 +31,7 @@ class Region:
         self._back = inverse(perm)
         self._graph = graph
         self._nodes: dict[Node, None] = {}
-        self._values: dict[Value, None] = {}
+        self.values: dict[Value, None] = {}
         """All that the nodes read or write and that has as many axes as the permutation."""
 
     @classmethod
@@ -39,11 +39,11 @@ class Region:
         region, pending = cls(perm, graph), [start]
         while pending:
             value = pending.pop()
-            if value in region._values or value.constant is not None or value.type.rank != len(perm):
+            if value in region.values or value.constant is not None or value.type.rank != len(perm):
                 continue
             if value.uses > MAX_SIBLINGS or len(region._nodes) > _MAX_NODES:
                 return None
-            region._values[value] = None
+            region.values[value] = None
             for node in (value.producer, *value.readers()):
                 if node is not None and node not in region._nodes and region._can_move(node):
                     region._nodes[node] = None
@@ -114,7 +114,7 @@ class Region:
         sums = [node for node in self._nodes if node.op.kind in _ORDERED_REDUCTIONS]
         if not all(build.may_round(node.output, approximate=True) for node in sums):
             return 0
-        for value in self._values:
+        for value in self.values:
             if any(n.op.kind == "Transpose" and permutation(n) is None for n in value.readers()):
                 return 0
             outside = [reader for reader in value.readers() if reader not in self._nodes]
@@ -190,7 +190,7 @@ class Region:
         return [build.like(node, *operands)]
 
     def _hand_over(self, old: Value, new: Value, build: Builder) -> None:
-        if old not in self._values:
+        if old not in self.values:
             build.replace(old, new)
             return
         restored = build.op("Transpose", new, perm=self._back)

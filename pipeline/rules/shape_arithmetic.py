@@ -28,7 +28,7 @@ def simplify_shape_arithmetic(node: Node, build: Builder) -> Value | None:
     if known.elements is None or known.fixed_shape is None:
         return None
     if known.numbers is not None:
-        return build.constant(np.reshape(known.numbers, known.fixed_shape), DTYPES[known.elem_type])
+        return build.constant(np.array(known.numbers).reshape(known.fixed_shape), DTYPES[known.elem_type])
     if (equal := _existing(known, node, build)) is not None:
         return equal
     if known.elem_type == INT64:

@@ -23,6 +23,7 @@ def main() -> None:
     from burnish.workers.engine.serving import serve
 
     gc.freeze()
+    gc.set_threshold(20_000)  # A job frees its graph itself, so frequent collections would find nothing.
     gc.enable()
     serve(Connection(int(sys.argv[1])), Path(sys.argv[2]))
 

@@ -87,14 +87,14 @@ class Operators:
         if tag != tags.NODE_ATTRIBUTE:
             return field_id
         self._attributes[field_id] = None
-        if payload[1] - payload[0] >= LARGE_ATTRIBUTE_BYTES:
-            leading = itertools.islice(walk(self._data, payload), _FIELDS_OF_A_HEAD)
-            if not any(tag in _TYPES for tag, _, _ in leading):
-                self._attributes[field_id] = StoredAttribute(self._head_of_large(payload), payload, 0, [])
-                return field_id
-        head, taken = split_off(self._data, payload, *_TYPES)
-        if not taken:
+        leading = [tag for tag, _, _ in itertools.islice(walk(self._data, payload), _FIELDS_OF_A_HEAD)]
+        if _TYPES.keys().isdisjoint(leading):
+            is_large = payload[1] - payload[0] >= LARGE_ATTRIBUTE_BYTES
+            if is_large or len(leading) == _FIELDS_OF_A_HEAD:
+                head_alone = self._head_of_large(payload)
+                self._attributes[field_id] = StoredAttribute(head_alone, payload, 0, []) if is_large else None
             return field_id
+        head, taken = split_off(self._data, payload, *_TYPES)
         if _TYPES[taken[0][0]] in _GRAPH_TYPES:
             self._graphs[field_id] = [(first - start, last - start) for _, (first, last) in taken]
             if (first_id := self._heads.setdefault((head, *[tag for tag, _ in taken]), field_id)) != field_id:

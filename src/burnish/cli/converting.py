@@ -40,7 +40,7 @@ def optimize(
 
     with _files(source, out, overwrite) as (model, output):
         published, failure = supervised(
-            lambda: convert_into(model, output, options, device), time_limit, memory_limit
+            lambda: convert_into(model, output, options, device, ends_process=True), time_limit, memory_limit
         )
     result_display.show(published, failure, as_json)
     if failure:
