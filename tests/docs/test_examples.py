@@ -21,7 +21,7 @@ from tests.queued import hub_server
 from tests.queued.servers import free_port, isolated_environment
 from tests.tools import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 COMMANDS = typer.main.get_command(app).commands
 
 
