@@ -37,6 +37,8 @@ class Block:
     """`softmax(terms(softcap(scale * query @ key.T))) @ value`, with positions and features last."""
 
     shapes: Shapes
+    product: Node
+    """Of the queries and the keys."""
     softmax: Node
     query: Operand
     key: Operand
@@ -59,6 +61,8 @@ class Block:
     """The attention weights, if other nodes read them too."""
     weight_frame: Shape = ()
     weight_readers: list[Node] = field(default_factory=list)
+    shape_readers: list[Node] = field(default_factory=list)
+    """The Shapes of its scores, from which a model may make its mask."""
 
 
 def subtracts_maximum(node: Node) -> bool:
@@ -83,7 +87,8 @@ def read_score_step(block: Block, node: Node, slot: int, *, has_views: bool) -> 
     elif node.kind == "Tanh" and is_plain:
         block.softcap = 1.0
     elif node.kind in ("Cast", "Sub") and (node.kind == "Cast" or subtracts_maximum(node)):
-        is_last = node.output is block.softmax.inputs[0] or node.output.readers()[0].kind == "Cast"
+        is_cast_next = any(reader.kind == "Cast" for reader in node.output.readers())
+        is_last = node.output is block.softmax.inputs[0] or is_cast_next
         if not is_last or node.output.type.elem_type not in (FLOAT, node.inputs[0].type.elem_type):
             raise NoFusionError(f"{node} is not a Cast to float32 right before the Softmax")
     else:
@@ -120,8 +125,9 @@ def _is_term(block: Block, node: Node, slot: int, other: Value) -> bool:
 
 
 def read_weight_steps(block: Block, steps: list[Node]) -> None:
+    """The last step takes the weights to the values."""
     value = block.softmax.output
-    for node in (*steps, block.result):
+    for node in steps:
         test = node.inputs[0].only_from("IsNaN") if node.kind == "Where" else None
         if others := [reader for reader in value.readers() if reader not in (node, test)]:
             if block.weights is not None:

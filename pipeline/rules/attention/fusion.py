@@ -2,8 +2,10 @@
 
 from typing import Any
 
+import numpy as np
+
 from burnish.pipeline.graph import sizes
-from burnish.pipeline.graph.nodes import Value
+from burnish.pipeline.graph.nodes import Node, Value
 from burnish.pipeline.graph.operator import ONNXRUNTIME_DOMAIN
 from burnish.pipeline.graph.types import DTYPES, FLOAT, FLOAT16, Shape
 from burnish.pipeline.passes.builder import Builder
@@ -14,6 +16,7 @@ from burnish.pipeline.rules.attention.block import Block
 from burnish.pipeline.rules.attention.guards import unless_empty
 from burnish.pipeline.rules.attention.masks import lost_rows
 from burnish.pipeline.rules.attention.scheduling import delay
+from burnish.pipeline.rules.attention.shapes import Shapes
 from burnish.pipeline.rules.views import transposed
 
 _SWAP_HEADS = (0, 2, 1, 3)
@@ -27,6 +30,9 @@ def fuse(block: Block, build: Builder) -> None:
     is_standard = build.has("Attention") and not (is_for_onnxruntime and _is_faster_as_multi_head(block))
     if not is_standard and not is_for_onnxruntime:
         raise NoFusionError(f"the Attention of opset {build.opset} is not supported")
+    replacements = [
+        (node.output, _measured_before(block.product, node, build)) for node in block.shape_readers
+    ]
     build.anchor = block.result
     inputs = arrange(block, build, avoids_lowest=is_standard)
     result, *weights = (_attention if is_standard else _multi_head)(block, inputs, build)
@@ -37,7 +43,7 @@ def fuse(block: Block, build: Builder) -> None:
     result = restored(block, result, (*block.frames[-1][:-1], block.value.shape[-1]))
     if result.type.rank != len(block.result_perm):
         raise NoFusionError("its values, or one of its constants, add an axis")
-    replacements = [(block.result.output, transposed(build, result, block.result_perm))]
+    replacements.append((block.result.output, transposed(build, result, block.result_perm)))
     if block.weights is not None:
         if weights[0].type.elem_type != block.weights.type.elem_type:
             raise NoFusionError("its weights are read by other nodes in float32")
@@ -46,6 +52,17 @@ def fuse(block: Block, build: Builder) -> None:
             raise NoFusionError("its values depend on its weights")
     for old, new in replacements:
         build.replace(old, new)
+
+
+def _measured_before(product: Node, shape: Node, build: Builder) -> Value:
+    """A Shape of the scores, read from the queries and the keys, since the scores will be gone."""
+    if not (wanted := shape.output.type.elements):
+        raise NoFusionError(f"the sizes that {shape} reads from its scores are unknown")
+    operands = Shapes(build)
+    operands.offer(*product.inputs)
+    build.anchor = shape
+    measured = operands.measure(wanted)
+    return measured if isinstance(measured, Value) else build.constant(np.array(wanted, np.int64))
 
 
 def _is_faster_as_multi_head(block: Block) -> bool:

@@ -1,5 +1,7 @@
 """One additive mask in the place of all that masks and shifts the scores of a block."""
 
+import math
+
 import numpy as np
 from onnx import numpy_helper
 
@@ -10,10 +12,13 @@ from burnish.pipeline.graph.types import DTYPES, FLOAT16, Array, Shape
 from burnish.pipeline.passes.builder import Builder
 from burnish.pipeline.passes.definition import NoFusionError
 from burnish.pipeline.rules.attention.block import HIDING, PRODUCTS, Block, Term, may_be_lowest
+from burnish.pipeline.rules.attention.operands import scale_factor
 from burnish.pipeline.rules.patterns import scalar
 
 _ABSORBING = -1e30
 """Adding a score to a float32 this low changes nothing, so adding it is the same as filling it in."""
+_SCALED_HIDING = HIDING / 16
+"""What is left of that fill in a head of 256 features."""
 _MAX_SEARCHED = 64
 
 
@@ -48,13 +53,24 @@ class MaskBuilder:
         if self._block.fills_infinity and term is self._block.terms[-1]:
             fill = -np.inf
         if fill > _ABSORBING:
-            if node.output.type.elem_type == FLOAT16 or not fill <= HIDING or len(self._block.terms) > 1:
+            if (
+                node.output.type.elem_type == FLOAT16
+                or not fill <= HIDING
+                or not self._stays_hiding(term, fill)
+            ):
                 raise NoFusionError(f"{node} fills in {fill:g}, which no additive mask can stand for")
-            fill = self._lowest
+            fill = _ABSORBING if len(self._block.terms) > 1 else self._lowest
         kept = self._build.constant(0, self._dtype) if mask is None else mask
         hidden = self._raised(self._build.constant(fill, self._dtype))
         branches = (kept, hidden) if term.slot == 1 else (hidden, kept)
         return self._build.op("Where", self._aligned(node.inputs[0], term.frame), *branches)
+
+    def _stays_hiding(self, term: Term, fill: float) -> bool:
+        """Whether it is the only mask, and is at most scaled afterwards, as by the root of the head size."""
+        first, *later = self._block.terms
+        scalings = [scale_factor(each.node) for each in later]
+        factor = math.prod(scaling[1] for scaling in scalings if scaling)
+        return term is first and all(scalings) and factor <= 1 and fill * factor <= _SCALED_HIDING
 
     def _raise(self, array: Array) -> Array:
         return np.where(array == self._lowest, np.nextafter(self._lowest, self._dtype.type(0)), array)
@@ -104,7 +120,7 @@ def lost_rows(mask: Value | None, build: Builder) -> Value | None:
 
 
 def _holds_infinity(mask: Value) -> bool:
-    """Whether a mask is put together from a constant with -inf in it."""
+    """Whether a mask is put together from a constant with -inf in it, or from a logarithm."""
     pending, seen = [mask], {mask}
     while pending and len(seen) < _MAX_SEARCHED:
         value = pending.pop()
@@ -113,7 +129,7 @@ def _holds_infinity(mask: Value) -> bool:
         if (node := value.producer) is None or node.kind in PRODUCTS:
             continue
         fill = node.attribute("value") if node.kind == "ConstantOfShape" else None
-        if fill is not None and np.isneginf(numpy_helper.to_array(fill)).any():
+        if node.kind == "Log" or (fill is not None and np.isneginf(numpy_helper.to_array(fill)).any()):
             return True
         sources = {each for each in node.inputs if each.type.elem_type == mask.type.elem_type} - seen
         seen |= sources

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import string
+
 from burnish.pipeline.analysis.registry import broadcast_shapes
 from burnish.pipeline.graph import kinds
-from burnish.pipeline.graph.arguments import axis_of
+from burnish.pipeline.graph.arguments import axis_of, permutation
 from burnish.pipeline.graph.nodes import Node, Value
 from burnish.pipeline.graph.types import FLOAT, FLOAT16
 from burnish.pipeline.passes.builder import Builder
@@ -18,7 +20,7 @@ from burnish.pipeline.rules.attention.block import (
 )
 from burnish.pipeline.rules.attention.operands import Operand
 from burnish.pipeline.rules.attention.shapes import Shapes
-from burnish.pipeline.rules.patterns import scalar
+from burnish.pipeline.rules.patterns import only_reader, scalar
 
 _MAX_STEPS = 16
 
@@ -43,7 +45,7 @@ def recognize(softmax: Node, build: Builder) -> Block | None:
     value, result_perm = _values(result, (weights[-2] if len(weights) > 1 else softmax).output, shapes)
     if query.is_quantized or key.is_quantized or value.is_quantized:
         raise NoFusionError("its products are quantized")
-    block = Block(shapes, softmax, query, key, value, result, result_perm, query.scale * key.scale)
+    block = Block(shapes, product, softmax, query, key, value, result, result_perm, query.scale * key.scale)
     leading = broadcast_shapes([query.shape[:-2], key.shape[:-2]])
     if not leading:
         raise NoFusionError("it has neither a batch nor heads")
@@ -51,8 +53,9 @@ def recognize(softmax: Node, build: Builder) -> Block | None:
     has_views = any(node.kind in kinds.VIEWS for node in (*(node for node, _ in scores), *weights))
     for node, slot in scores[1:-1]:
         read_score_step(block, node, slot, has_views=has_views)
+    block.shape_readers = [reader for node, _ in scores[:-1] for reader in _shape_readers(node.output)]
     rows = block.frames[-1]
-    read_weight_steps(block, weights[:-1])
+    read_weight_steps(block, weights[:-1] if _is_reversed(weights) else weights)
     if rows[-1:] != block.frames[0][-1:] or block.frames[-1][-2:] != block.frames[0][-2:]:
         raise NoFusionError("a view may mix the axis of its keys, or of its queries, with others")
     return block
@@ -64,7 +67,7 @@ def _upstream(node: Node, slot: int, steps: int) -> tuple[list[tuple[Node, int]]
     producer = value.producer
     if producer is None or producer.graph is not node.graph or not steps:
         return [], "its input is not a product of queries and keys"
-    if value.uses > 1 + subtracts_maximum(node):
+    if value.uses - len(_shape_readers(value)) > 1 + subtracts_maximum(node):
         return [], f"the scores of {producer} are read by other nodes too"
     if producer.kind in PRODUCTS and len(producer.inputs) == 2 and producer.inputs[1].constant is None:
         return [(producer, 0), (node, slot)], ""
@@ -75,6 +78,10 @@ def _upstream(node: Node, slot: int, steps: int) -> tuple[list[tuple[Node, int]]
             return [*path, (node, slot)], ""
         obstacle = obstacle if index else deeper
     return [], obstacle
+
+
+def _shape_readers(value: Value) -> list[Node]:
+    return [node for node in value.readers() if node.kind == "Shape"]
 
 
 def _score_slots(node: Node) -> list[int]:
@@ -101,7 +108,20 @@ def _downstream(softmax: Node) -> list[Node] | None:
                     return [*path, reader]
             elif reader.kind in kinds.VIEWS or reader.kind == "Cast" or _is_zeroing(reader, value):
                 paths.append((reader.output, [*path, reader]))
+            elif reader.kind == "Transpose" and (product := only_reader(reader.output, "MatMul")):
+                values, is_swap = product.inputs[0], permutation(reader) == _swap(value.type.rank or 0)
+                if is_swap and product.graph is softmax.graph and product.inputs[1] is reader.output:
+                    return None if values.constant else [*path, reader, product]
     return None
+
+
+def _is_reversed(path: list[Node]) -> bool:
+    """Whether it ends in `values @ weights.T`, as where the positions are an image's last axis."""
+    return len(path) > 1 and path[-2].kind == "Transpose"
+
+
+def _swap(rank: int) -> tuple[int, ...]:
+    return (*range(rank - 2), rank - 1, rank - 2)
 
 
 def _is_zeroing(node: Node, value: Value) -> bool:
@@ -112,8 +132,12 @@ def _is_zeroing(node: Node, value: Value) -> bool:
 
 def _einsum_terms(node: Node) -> tuple[str, str, str]:
     operands, _, output = node.attribute("equation").replace(" ", "").partition("->")
-    left, _, right = operands.partition(",")
     ranks = [value.type.rank for value in (*node.inputs, node.output)]
+    unused = "".join(sorted(set(string.ascii_letters) - set(operands)))
+    left, right, output = (
+        term.replace("...", unused[: max((rank or 0) - len(term) + 3, 0)][::-1])
+        for term, rank in zip((*operands.partition(",")[::2], output), ranks, strict=True)
+    )
     if [len(set(t)) if t.isalpha() else -1 for t in (left, right, output)] != ranks or len(output) < 3:
         raise NoFusionError(f"{node} is no product of batches of matrices")
     return left, right, output
@@ -131,7 +155,7 @@ def _queries_and_keys(product: Node, shapes: Shapes) -> tuple[Operand, Operand]:
         rank = len(shapes.of(right))
         if min(rank, len(shapes.of(left))) < 2:
             raise NoFusionError(f"{product} multiplies a vector")
-        return Operand(left, shapes), Operand(right, shapes, (*range(rank - 2), rank - 1, rank - 2))
+        return Operand(left, shapes), Operand(right, shapes, _swap(rank))
     of_left, of_right, output = _einsum_terms(product)
     if output[-1] in of_left:
         left, right, of_left, of_right = right, left, of_right, of_left
@@ -147,6 +171,8 @@ def _values(result: Node, weights: Value, shapes: Shapes) -> tuple[Operand, tupl
     values, rank = result.inputs[slot], len(shapes.of(result.output))
     if values is weights or len(shapes.of(values)) < 2:
         raise NoFusionError(f"{result} does not multiply the weights by values")
+    if result.kind == "MatMul" and slot == 0:
+        return Operand(values, shapes, _swap(len(shapes.of(values)))), _swap(rank)
     if result.kind == "MatMul":
         return Operand(values, shapes), tuple(range(rank))
     *terms, output = _einsum_terms(result)

@@ -221,7 +221,7 @@ def test_quantized_operators_keep_their_neighbours():
 def test_vendor_operators_and_sequences_get_float32():
     text = """g (float[32, 32] x) => (float[32, 32] y, seq(float[32, 32]) list) {
         a = MatMul(x, w)
-        b = com.microsoft.Inverse(a)
+        b = com.microsoft.SampleOp(a)
         y = MatMul(b, w)
         one = SequenceConstruct(a)
         list = SequenceInsert(one, y)

@@ -135,6 +135,18 @@ def block(scores="s = Identity(raw)", ports="", weights="w = Softmax(s)", opset=
 
 FUSED = {
     "a fill of -10000": block("s = Where(c, raw, -10000.0)", ", bool[a, b] c"),
+    "a fill of -10000 that is then scaled": block(
+        "f = Where(c, raw, -10000.0)\ns = Div(f, 8.0)", ", bool[a, b] c"
+    ),
+    "the logarithm of a mask": block("f = Cast <to = 1> (c)\nm = Log(f)\ns = Add(raw, m)", ", bool[a, b] c"),
+    "a mask made from the shape of the scores": block(
+        "size = Shape <start = 2> (raw)\nfull = Expand(-1.0e9, size)\nm = Trilu(full, 1)\ns = Add(raw, m)"
+    ),
+    "values times transposed weights, as in YOLO": build(
+        "(float[n, 2, a, 4] q, float[n, 2, 4, b] k, float[n, 2, 6, b] v)",
+        "s = MatMul(q, k)\nw = Softmax(s)\nt = Transpose <perm = [0, 1, 3, 2]> (w)\ny = MatMul(v, t)",
+        23,
+    ),
     "a mask over the queries alone": block("s = Add(raw, m)", ", float[a, 1] m"),
     "a mask that adds rows": block("s = Add(raw, m)", ", float[rows, b] m"),
     "a mask clamped at the lowest float": block(
@@ -203,7 +215,24 @@ def test_a_rarer_form_is_fused(model):
     assert not burnish.optimize(result.model, verify=False).report.changed
 
 
+@pytest.mark.parametrize(
+    ("scores", "result"),
+    [("aecd,abcd->acbe", "acbe,aecd->abcd"), ("...khd,...qhd->...hqk", "...hqk,...khd->...qhd")],
+    ids=["Keras", "Flax"],
+)
+def test_einsums_with_the_heads_after_the_positions_are_fused(scores, result):
+    model = build(
+        "(float[n, a, 2, 4] q, float[n, b, 2, 4] k, float[n, b, 2, 6] v)",
+        f's = Einsum <equation = "{scores}"> (k, q)\nw = Softmax(s)\ny = Einsum <equation = "{result}"> (w, v)',
+        23,
+    )
+    fused = burnish.optimize(model, verify=False)
+    assert operators(fused)["Attention"] == 1
+    assert compare(model, fused.model, [(2, 3, 5), (1, 1, 1)]) == 2
+
+
 MISSED = {
+    "fills in -10000": block("f = Where(c, raw, -10000.0)\ns = Mul(f, 0.001)", ", bool[a, b] c"),
     "fills in -3": block("s = Where(c, raw, -3.0)", ", bool[a, b] c"),
     "Relu 's' stands between": block("s = Relu(raw)"),
     "is no scale, softcap, mask or bias": block("s = Mul(raw, m)", ", float[a, b] m"),
