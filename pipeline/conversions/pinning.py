@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from onnx import TensorShapeProto, ValueInfoProto
+from onnx import TensorShapeProto, TypeProto, ValueInfoProto
 
 from burnish.pipeline.errors import ConversionError
 from burnish.pipeline.graph.nodes import Graph
@@ -35,6 +35,16 @@ def pin_sizes(graph: Graph, shapes: Mapping[str, tuple[int, ...]], dims: Mapping
         default = graph.defaults.get(value)
         if default is not None and value.type.fixed_shape not in (None, default.shape):
             raise ConversionError(f"the input {port.name!r} has a default of shape {list(default.shape)}")
+
+
+def forget_size_names(graph: Graph, names: frozenset[str]) -> None:
+    """Inference then takes each of these sizes for one of its own. The result declares them as before."""
+    for value, port in zip(graph.inputs, graph.header.input, strict=True):
+        declared = TypeProto.FromString(port.type.SerializeToString())
+        for dim in declared.tensor_type.shape.dim:
+            if dim.dim_param in names:
+                dim.ClearField("dim_param")
+                value.type = declared_type(declared)
 
 
 def state_output_sizes(graph: Graph) -> None:

@@ -6,8 +6,8 @@ from burnish.pipeline.graph.model import Model
 from burnish.pipeline.options import Options
 
 
-def prepare(model: Model, options: Options) -> None:
-    """The part that comes before the passes."""
+def prepare(model: Model, options: Options, unequal_names: frozenset[str]) -> None:
+    """The part that comes before the passes. `unequal_names` are given to sizes that may differ."""
     if model.header.training_info and (
         options.fp16 or options.variants or options.outputs or options.opset not in (None, model.opset)
     ):
@@ -18,6 +18,9 @@ def prepare(model: Model, options: Options) -> None:
         interface.freeze_initializers(model)
     if options.pins_sizes:
         pinning.pin_sizes(model.graph, options.input_shapes, options.dims)
+    if unequal_names:
+        # Before the opset changes, since that derives types, and the passes build on those.
+        pinning.forget_size_names(model.graph, unequal_names)
     if options.outputs:
         interface.drop_what_outputs_do_not_need(model)
     if options.opset is not None:

@@ -12,7 +12,7 @@ from burnish.pipeline.driver.job import Job
 from burnish.pipeline.driver.targets import prepare_for_target
 from burnish.pipeline.graph.model import Model
 from burnish.pipeline.graph.operator import OLDEST_OPSET
-from burnish.pipeline.io.read.loader import Loader, declared_type
+from burnish.pipeline.io.read.loader import Loader
 from burnish.pipeline.io.read.ordering import describe_sorting
 from burnish.pipeline.io.read.stored import StoredModel
 from burnish.pipeline.io.write.staging import Written, write_model
@@ -67,10 +67,8 @@ class Converter:
     def _rewrite(self, model: Model, passes: Sequence[Pass], max_steps: int | None) -> tuple[Run, list[str]]:
         options = self.job.options
         warnings: list[str] = []
-        stages.prepare(model, options)
+        stages.prepare(model, options, self.unequal_names)
         prepare_for_target(model, options)
-        if self.unequal_names:
-            _forget_size_names(model, self.unequal_names)
         if model.header.training_info:
             passes = ()
             warnings.append(
@@ -93,13 +91,3 @@ class Converter:
         from burnish.pipeline.verify.observed_types import observe_types
 
         return observe_types(self.stored.path, self.job.options, names)
-
-
-def _forget_size_names(model: Model, names: frozenset[str]) -> None:
-    """The passes then take each of these sizes for one of its own. The result declares them as before."""
-    for value, port in zip(model.graph.inputs, model.graph.header.input, strict=True):
-        declared = TypeProto.FromString(port.type.SerializeToString())
-        for dim in declared.tensor_type.shape.dim:
-            if dim.dim_param in names:
-                dim.ClearField("dim_param")
-                value.type = declared_type(declared)

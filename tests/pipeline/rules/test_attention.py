@@ -223,7 +223,8 @@ def test_a_rarer_form_is_fused(model):
 def test_einsums_with_the_heads_after_the_positions_are_fused(scores, result):
     model = build(
         "(float[n, a, 2, 4] q, float[n, b, 2, 4] k, float[n, b, 2, 6] v)",
-        f's = Einsum <equation = "{scores}"> (k, q)\nw = Softmax(s)\ny = Einsum <equation = "{result}"> (w, v)',
+        f's = Einsum <equation = "{scores}"> (k, q)\nw = Softmax(s)\n'
+        f'y = Einsum <equation = "{result}"> (w, v)',
         23,
     )
     fused = burnish.optimize(model, verify=False)

@@ -72,10 +72,11 @@ def test_the_command_exits_with_0_only_for_verified(save, a, b, flags, status):
     assert as_json.exit_code == as_text.exit_code == (status != "verified")
 
 
-def test_a_name_for_two_sizes_is_distrusted_and_no_pass_is_left_out(save):
+@pytest.mark.parametrize("opset", [None, 23])
+def test_a_name_for_two_sizes_is_distrusted_and_no_pass_is_left_out(save, opset):
     graph = """g (float[n, seq] q, float[n, seq] k) => (int64[2] y) {
         a = Shape(q)  b = Shape(k)  y = Sub(b, a) }"""
-    result = burnish.optimize(save(graph))
+    result = burnish.optimize(save(graph), opset=opset)
     assert result.report.verification.status == "verified"
     assert all("were not taken to be equal" in warning for warning in result.report.warnings)
     assert "Sub" in [node.op_type for node in result.model.graph.node]
