@@ -71,7 +71,8 @@ class Search:
         if not plausible and len(self._ports) < _MANY_INPUTS:
             most = None if self._original.is_small else 2
             trials += itertools.islice(self._unequal(anchor, scenarios.UNEQUAL), most)
-            if self._original.is_small:
+            # One token beside a longer mask, or the reverse, runs in many exports and means nothing.
+            if self._original.is_small and not any(port.is_mask for port in self._ports):
                 trials += self._unequal(anchor, scenarios.BROADCAST)
         return trials
 

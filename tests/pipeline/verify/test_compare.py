@@ -89,6 +89,11 @@ def test_a_size_of_1_beside_others_of_its_name_is_still_broadcast(save):
     assert [node.op_type for node in result.model.graph.node] == ["Shape", "Expand"]
 
 
+def test_a_mask_is_not_broadcast_over_its_tokens(save):
+    graph = "g (float[n, seq] x, float[n, seq] mask) => (float[n, seq] y) { y = Mul(x, mask) }"
+    assert not [name for name in burnish.compare(save(graph), save(graph)).inputs if "size of 1" in name]
+
+
 def test_a_result_may_refuse_sizes_on_which_the_original_ran_only_by_broadcasting(save):
     graph = "g (float[n, seq] a, float[n, seq] b) => (float[n, seq] y) {{ {} y = Add({}, b) }}"
     strict = graph.format("s = Shape(b)  fitted = Reshape(a, s) ", "fitted")
