@@ -79,6 +79,32 @@ def test_an_engine_that_dies_while_idle_costs_no_attempt(fleet):
     assert worker.engines()[0].cpu_affinity() == psutil.Process().cpu_affinity()
 
 
+def test_a_worker_outlives_a_cleaning_of_the_temporary_folder(fleet):
+    fleet.worker()
+    shutil.rmtree(fleet.scratch)
+    batch = fleet.submit(write_models(fleet.models, "a.onnx"))
+    assert batch.wait(90).succeeded
+    assert read_summary(fleet.out, batch.id)["jobs"]["a.onnx"]["attempts"] == 1
+
+
+def test_a_worker_that_cannot_restart_its_engine_steps_aside_until_it_can_and_still_drains(fleet):
+    worker = fleet.worker(lease=3)
+    shutil.rmtree(fleet.scratch)
+    fleet.scratch.touch()
+    failing = fleet.submit(write_models(fleet.models, "a.onnx"))
+    assert "no engine can be started" in failing.wait(90).summary_error
+    assert worker.events("cannot work on batch")
+
+    fleet.scratch.unlink()
+    until(lambda: worker.events("takes jobs of batch"))
+    batch = fleet.submit(write_models(fleet.folder / "later", "hold.onnx"))
+    fleet.held("hold.onnx")
+    worker.process.terminate()
+    until(lambda: worker.events("draining"))
+    fleet.release("hold.onnx")
+    assert (worker.process.wait(90), batch.status().done) == (0, 1)
+
+
 def test_engines_share_the_cores(fleet):
     engines = fleet.worker(engines=2).engines()
     assert [engine.environ()["BURNISH_THREADS"] for engine in engines] == [

@@ -12,7 +12,6 @@ from burnish.pipeline.threads import share_of_cores
 from burnish.workers.engine import gpus
 from burnish.workers.errors import EngineError
 from burnish.workers.host.engine_process import Engine
-from burnish.workers.lifetime import scratch_folder
 
 log = logging.getLogger(__name__)
 
@@ -68,12 +67,10 @@ def start_engines(size: int, device: Device, *, wants_gpus: bool = True) -> Iter
     found = _usable_gpus(device) if wants_gpus or device == "cuda" else []
     if len(found) > size:
         log.warning("only %d of %d GPUs are used, since each needs an engine of its own", size, len(found))
-    with scratch_folder() as folder, ExitStack() as stack:
+    with ExitStack() as stack:
         engines, threads = [], share_of_cores(size)
         for number in range(size):
-            engines.append(
-                Engine(folder / str(number), threads, found[number] if number < len(found) else None)
-            )
+            engines.append(Engine(threads, found[number] if number < len(found) else None))
             stack.callback(engines[-1].close)
         yield EnginePool(engines, device)
 

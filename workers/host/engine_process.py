@@ -7,19 +7,18 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from multiprocessing import Pipe
-from pathlib import Path
 from threading import Event, Lock
 
 from burnish.workers import engine
 from burnish.workers.engine.gpus import Gpu
 from burnish.workers.engine.protocol import MAY_STORE, READY, Convert, Order, Reply
-from burnish.workers.errors import EngineError
+from burnish.workers.errors import EngineError, describe
 from burnish.workers.host.cores import allow_all_cores
+from burnish.workers.lifetime import scratch_folder
 from burnish.workers.redaction import redact
-from burnish.workers.storage.local import LocalPlace
 from burnish.workers.usage import private_memory
 
 _MILLISECONDS_BETWEEN_LOOKS = 100
@@ -44,12 +43,10 @@ class _InterruptedError(Exception):
 class Engine:
     """Used by one thread at a time, except that any thread may close it."""
 
-    def __init__(self, folder: Path, threads: int, gpu: Gpu | None = None) -> None:
+    def __init__(self, threads: int, gpu: Gpu | None = None) -> None:
         self.gpu = gpu
         self._threads = threads
-        folder.mkdir()
-        self._scratch = folder / "files"
-        self._log = folder / "log"
+        self._cleanup = ExitStack()
         self._ready = False
         self._closed = False
         self._closing = Lock()
@@ -63,8 +60,12 @@ class Engine:
         """Carry out an order. The engine is killed when `stop` is set or `may_store` says no."""
         if not isinstance(order.task, Convert):
             limits = Limits(_SECONDS_FOR_CHORES)  # Limits that suit a model may not suit a large summary.
-        if self._process.poll() is not None:
-            self._restart()  # It died while idle, which is not this job's doing.
+        # While it was idle it may have died, or lost its folder to a cleaner of old temporary files.
+        if self._process.poll() is not None or not self._scratch.is_dir():
+            try:
+                self._restart()
+            except OSError as error:
+                return Reply(verdict="unable", cause=f"no engine can be started: {describe(error)}")
         try:
             reply = self._converse(order, limits, stop, may_store)
         except _InterruptedError:
@@ -72,7 +73,8 @@ class Engine:
         except EngineError as error:
             reply = Reply(verdict="interrupted" if self._closed else "crashed", cause=str(error))
         if reply.cuda_faulted or reply.verdict in ("crashed", "interrupted"):
-            self._restart()
+            with suppress(OSError):  # The next order tries again.
+                self._restart()
         if reply.cause:
             return reply.model_copy(update={"cause": redact(reply.cause)[:_LONGEST_CAUSE]})
         return reply
@@ -81,6 +83,7 @@ class Engine:
         with self._closing:
             self._closed = True
             self._kill()
+            self._cleanup.close()
 
     def _converse(self, order: Order, limits: Limits, stop: Event, may_store: Callable[[], bool]) -> Reply:
         if not self._ready:
@@ -140,6 +143,8 @@ class Engine:
         return EngineError(cause)
 
     def _start(self) -> None:
+        folder = self._cleanup.enter_context(scratch_folder())
+        self._scratch, self._log = folder / "files", folder / "log"
         self._scratch.mkdir()
         self._ready = False
         self._pipe, far_end = Pipe()
@@ -152,7 +157,6 @@ class Engine:
         }
         environment.pop("BURNISH_REDIS_URL", None)
         with far_end, self._log.open("ab") as log:
-            log.truncate(0)
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-u", "-m", engine.__name__, str(far_end.fileno()), self._scratch],
                 stdin=subprocess.DEVNULL,
@@ -175,5 +179,5 @@ class Engine:
             if not self._closed:
                 self._kill()
                 self._pipe.close()
-                LocalPlace(self._scratch).remove_folder()
+                self._cleanup.close()
                 self._start()

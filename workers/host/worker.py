@@ -226,6 +226,7 @@ class Worker:
     def _keep_probing(self) -> None:
         while not self._draining.wait(self._settings.beat_seconds):
             self.fitness.probe_again()
+        self._aborting.wait()  # An engine that this thread has restarted dies with it, and may have a job.
 
     def _insist(self, call: Callable[[], Answer]) -> Answer:
         """Wait for Redis as long as it takes, since the work is done, unless told to stop at once."""
