@@ -4,6 +4,8 @@ import json
 import os
 import shutil
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import psutil
@@ -103,3 +105,10 @@ def test_run_refuses_to_overwrite_its_sources_or_to_take_a_wrong_limit(machine):
         refusal = machine.command("run", "in", "--out", "out", "--memory-limit", limit, status=2)
         assert "--memory-limit" in refusal.stderr
     assert [path.name for path in machine.models.iterdir()] == ["a.onnx"]
+
+
+def test_run_starts_its_engines_before_it_imports_the_queue():
+    script = "import sys, burnish.cli.main, burnish.workers.standalone.running; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert "burnish.workers.host.engine_pool" in modules
+    assert not {"celery", "redis", "pydantic_settings", "numpy"}.intersection(modules)

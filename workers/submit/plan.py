@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from burnish.pipeline import file_names
 from burnish.pipeline.driver.given_inputs import with_inputs_as_files
@@ -17,7 +17,6 @@ from burnish.pipeline.options import Options, checked_options
 from burnish.workers import queues
 from burnish.workers.engine.job_files import calibration_files, quantizes
 from burnish.workers.records import BatchRecord, JobRecord, Kind
-from burnish.workers.settings import Settings
 from burnish.workers.storage.local import LocalPlace
 from burnish.workers.storage.locating import locate
 from burnish.workers.storage.place import Place
@@ -25,6 +24,9 @@ from burnish.workers.submit.configuration import Configuration
 from burnish.workers.submit.lists import Reference
 from burnish.workers.submit.orphans import find_orphans
 from burnish.workers.submit.sources import Source, list_sources
+
+if TYPE_CHECKING:
+    from burnish.workers.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +61,7 @@ class BatchPlan:
     batch: BatchRecord
     jobs: list[PlannedJob]
 
-    def queue_of(self, index: int, settings: Settings) -> str:
+    def queue_of(self, index: int, settings: "Settings") -> str:
         batch, job = self.batch, self.jobs[index]
         is_quantized = quantizes(job.record.options or batch.options)
         return queues.route(
