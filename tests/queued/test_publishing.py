@@ -161,3 +161,17 @@ def test_a_wrong_address_is_refused_without_its_token(address):
     with pytest.raises(BurnishError) as refusal:
         locate(address)
     assert "secret" not in str(refusal.value)
+
+
+def test_retry_completes_a_publication_from_uploaded_files(staffed):
+    source, staging = repository(staffed.folder / "repository"), staffed.folder / "staging"
+    write_files(staffed.out, {"config.json": b"mine"})
+    batch = staffed.submit(source, publish=True, variants="int8", staging=staging)
+    assert NOT_PUBLISHED in batch.wait(90).summary_error
+    assert not list(staging.rglob("*.onnx*"))
+
+    (staffed.out / "config.json").unlink()
+    batch.retry()
+    assert batch.wait(90).succeeded
+    assert_published(staffed.out)
+    assert not list(staging.iterdir())

@@ -67,9 +67,10 @@ def summarize(task: Summarize, context: OrderContext) -> None:
         for name, contents in files.items():
             write_bytes(context.stored(f"{batch.folder}/{name}"), contents, workspace)
     context.stored(batch.workspaces).remove_folder()
-    context.admit(locate(batch.uploads)).remove_folder()
     if problems:
+        # The uploads that are left were meant to be published, and `retry` needs them for that.
         raise ConversionError("\n".join(problems))
+    context.admit(locate(batch.uploads)).remove_folder()
 
 
 def remove_upload(index: int, context: OrderContext) -> None:
