@@ -1,5 +1,6 @@
 """Reading an operator's arguments, whichever opset made them attributes or inputs."""
 
+import string
 from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
@@ -141,3 +142,15 @@ def slice_axes(node: Node) -> list[int] | None:
     if axes is None:
         return None
     return list(axes) if rank is None else resolve_axes(axes, rank)
+
+
+def einsum_terms(node: Node) -> list[str] | None:
+    """A letter for each axis of an Einsum's inputs and output. None if one repeats, or a rank is unknown."""
+    operands, _, output = node.attribute("equation").replace(" ", "").partition("->")
+    unused = "".join(sorted(set(string.ascii_letters) - set(operands)))
+    ranks = [value.type.rank for value in (*node.inputs, node.output)]
+    terms = [
+        term.replace("...", unused[: max((rank or 0) - len(term) + 3, 0)][::-1])
+        for term, rank in zip((*operands.split(","), output), ranks, strict=False)
+    ]
+    return terms if [len(set(term)) if term.isalpha() else -1 for term in terms] == ranks else None

@@ -13,6 +13,7 @@ import numpy as np
 
 from burnish.pipeline.conversions.opset import convert_opset
 from burnish.pipeline.graph.arguments import permutation
+from burnish.pipeline.graph.kinds import VIEWS
 from burnish.pipeline.graph.model import Model
 from burnish.pipeline.graph.nodes import Node, Value
 from burnish.pipeline.graph.types import FLOAT, FLOAT16, Array, elem_type_name
@@ -21,6 +22,7 @@ from burnish.pipeline.io.read.stored import StoredModel
 from burnish.pipeline.passes.builder import Builder
 from burnish.pipeline.passes.inlining import inline_functions
 from burnish.pipeline.passes.manager import PassManager
+from burnish.pipeline.quantize.einsums import as_matmul
 
 OLDEST_OPSET = 14
 """DequantizeLinear has an axis from opset 13, and Reshape can keep a size of zero from 14."""
@@ -30,6 +32,8 @@ LARGEST_VALUE = 1e9
 _NARROWEST = 16
 _NODES_PER_PRODUCT, _BYTES_PER_NODE, _NAMES_PER_NODE = 14, 64, 5
 _CONVOLUTIONS = ("Conv", "ConvTranspose")
+_KEEP_SIZES = (*VIEWS, "Cast", "Concat", "Slice", "Sub", "Transpose")
+_UNEVEN = 100
 _RECURRENT = ("GRU", "LSTM", "RNN")
 
 
@@ -73,6 +77,14 @@ class Layer:
         matrix = np.moveaxis(stored, (0, 1), (-1, -2) if self.is_transposed else (-2, -1))
         return matrix.reshape(self.shape).astype(np.float32, copy=False)
 
+    def suggests_uneven_inputs(self) -> bool:
+        """Whether it reads a model's input, with weights that make up for features of very unequal sizes."""
+        if not any(_is_raw(node.inputs[0]) for node in self.products):
+            return False
+        norms = np.linalg.norm(self.matrix(), axis=1)
+        norms = norms[norms > 0]
+        return bool(norms.size and norms.max() > _UNEVEN * norms.min())
+
     def as_stored(self, matrix: Array) -> Array:
         """The inverse of `matrix`."""
         shape = self.stored.shape
@@ -107,8 +119,13 @@ def opened(stored: StoredModel, opset: int = OLDEST_OPSET) -> Iterator[Opened]:
         inline_functions(model)
         convert_opset(model, max(opset, model.opset))
         PassManager(model, ()).run(len(model.nodes))
+        build = Builder(model, lambda _: None, explain=False)
+        for node in live_nodes(model):
+            if node.kind == "Einsum" and (product := as_matmul(node, build)) is not None:
+                build.replace(node.output, product)
+                build.finish()
         finder = _Finder(model)
-        yield Opened(model, Builder(model, lambda _: None, explain=False), finder.layers, finder.unfit)
+        yield Opened(model, build, finder.layers, finder.unfit)
     finally:
         model.close()
 
@@ -130,6 +147,13 @@ def reads_transposed(node: Node) -> bool:
 
 def _name_of(node: Node) -> str:
     return node.name or node.output.name or node.kind
+
+
+def _is_raw(value: Value) -> bool:
+    """Whether its elements are those of a model's input, at most shifted."""
+    while (node := value.produced_by(*_KEEP_SIZES)) is not None:
+        value = node.inputs[node.inputs[0].constant is not None and len(node.inputs) > 1]
+    return value.producer is None
 
 
 def _origin(operand: Value) -> tuple[Value, bool]:
@@ -165,6 +189,8 @@ class _Finder:
                 self._add(node)
             elif node.kind in _RECURRENT:
                 self._refuse(node, "recurrent layers are not quantized")
+            elif node.kind == "Einsum" and any(value.constant is not None for value in node.inputs):
+                self._refuse(node, "its equation is not that of a linear layer")
         claimed = {node for layer in self._found.values() for node in layer.nodes}
         self.layers: list[Layer] = []
         for layer in self._found.values():

@@ -78,6 +78,9 @@ class _Policy:
             if self.scheme == "q4" and math.prod(layer.shape) >= _LARGE_TABLE * self._weights:
                 return _Ladder([Precision.BLOCKS_4, Precision.WEIGHTS_8], Precision.BLOCKS_4)
             return _Ladder([Precision.WEIGHTS_8], Precision.WEIGHTS_8)
+        if not self.calibrated.has_files and layer.suggests_uneven_inputs():
+            usual = Precision.BLOCKS_4 if self.scheme == "q4" else Precision.INT8_PER_TOKEN
+            return _Ladder([], usual, "its input features differ in size, and only real inputs can show how")
         if self.scheme == "q4":
             if layer.lookups:
                 return _Ladder(

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import string
-
 from burnish.pipeline.analysis.registry import broadcast_shapes
 from burnish.pipeline.graph import kinds
-from burnish.pipeline.graph.arguments import axis_of, permutation
+from burnish.pipeline.graph.arguments import axis_of, einsum_terms, permutation
 from burnish.pipeline.graph.nodes import Node, Value
 from burnish.pipeline.graph.types import FLOAT, FLOAT16
 from burnish.pipeline.passes.builder import Builder
@@ -130,17 +128,10 @@ def _is_zeroing(node: Node, value: Value) -> bool:
     )
 
 
-def _einsum_terms(node: Node) -> tuple[str, str, str]:
-    operands, _, output = node.attribute("equation").replace(" ", "").partition("->")
-    ranks = [value.type.rank for value in (*node.inputs, node.output)]
-    unused = "".join(sorted(set(string.ascii_letters) - set(operands)))
-    left, right, output = (
-        term.replace("...", unused[: max((rank or 0) - len(term) + 3, 0)][::-1])
-        for term, rank in zip((*operands.partition(",")[::2], output), ranks, strict=True)
-    )
-    if [len(set(t)) if t.isalpha() else -1 for t in (left, right, output)] != ranks or len(output) < 3:
+def _einsum_terms(node: Node) -> list[str]:
+    if (terms := einsum_terms(node)) is None or len(terms[-1]) < 3:
         raise NoFusionError(f"{node} is no product of batches of matrices")
-    return left, right, output
+    return terms
 
 
 def _order(node: Node, term: str, wanted: str) -> list[int]:

@@ -95,6 +95,41 @@ def test_a_gemm_with_a_transposed_input_and_a_computed_addend(name):
     assert error_of(model, variant, {"x": normal(64, 5), "c": normal(5, 1)}) < LIMITS[name] / 2
 
 
+@pytest.mark.parametrize("name", LIMITS)
+@pytest.mark.parametrize(
+    ("equation", "rows", "weight"),
+    [
+        ("abc,cde->abde", (2, 3, 64), (64, 4, 24)),
+        ("abcd,cde->abe", (2, 3, 4, 16), (4, 16, 96)),
+        ("...d,vd->...v", (2, 3, 64), (96, 64)),
+    ],
+)
+def test_an_einsum_with_a_weight_is_a_layer(name, equation, rows, weight):
+    shape = ",".join(map(str, rows[1:]))
+    results = ",".join("?" * np.einsum(equation, normal(*rows), normal(*weight)).ndim)
+    model = model_of(
+        f'g (float[n,{shape}] x) => (float[{results}] y) {{ y = Einsum<equation = "{equation}">(x, w) }}',
+        w=normal(*weight),
+    )
+    variant = variant_of(model, name).model
+    assert variant.ByteSize() < 0.4 * model.ByteSize()
+    assert error_of(model, variant, {"x": normal(*rows)}) < LIMITS[name]
+
+
+@pytest.mark.parametrize("name", LIMITS)
+def test_a_layer_on_unscaled_features_is_quantized_only_with_real_inputs(name, tmp_path):
+    sizes = np.float32([1000] + [1] * 63)
+    model = model_of(
+        "g (float[n,64] x) => (float[n,96] y) { y = MatMul(x, w) }", w=normal(64, 96) / sizes[:, None]
+    )
+    [kept] = variant_of(model, name).report.fidelity.kept_layers
+    assert (kept.precision, "only real inputs" in kept.reason) == ("float", True)
+    folder = calibration_in(tmp_path, [{"x": normal(64, 64, seed=seed) * sizes} for seed in range(4)])
+    variant = variant_of(model, name, calibration=folder).model
+    assert variant.ByteSize() < 0.4 * model.ByteSize()
+    assert error_of(model, variant, {"x": normal(8, 64) * sizes}) < LIMITS[name]
+
+
 def test_smoothing_and_shift_go_into_a_normalization_that_only_the_layer_reads(tmp_path):
     gain, offset = np.ones(64, np.float32), np.zeros(64, np.float32)
     gain[3], offset[:32] = 300, 40
