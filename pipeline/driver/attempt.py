@@ -40,6 +40,8 @@ class Converter:
     stopwatch: Stopwatch
     unequal_names: frozenset[str] = frozenset()
     """Names that the inputs give to sizes which may differ."""
+    exact: bool = False
+    """Whether to leave out the rewrites that change rounding."""
 
     @collector_paused()
     def attempt(self, folder: Path, passes: Sequence[Pass], max_steps: int | None = None) -> Attempt:
@@ -79,7 +81,8 @@ class Converter:
                 f"operators of opset {model.opset} are left as they are; --opset 13 converts them"
             )
 
-        run = PassManager(model, passes, explain=options.explain).run(len(model.nodes), max_steps)
+        manager = PassManager(model, passes, explain=options.explain, exact=self.exact)
+        run = manager.run(len(model.nodes), max_steps)
 
         if max_steps is None and not run.converged:
             warnings.append(

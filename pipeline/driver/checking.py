@@ -24,9 +24,15 @@ def convert_verified(
     with converter.stopwatch.stage("verify"):
         verifier = Verifier(reference, job.options, job.inputs)
     warnings = list(verifier.passed_over)
-    while isinstance(verdict := _check(verifier, converter, attempt), Mismatch):
+    while isinstance(verdict := _check(verifier, converter, attempt), Mismatch) or (
+        verdict.differs and not converter.exact
+    ):
         shutil.rmtree(attempt.written.staged.path.parent)
-        if verdict.unequal and verdict.unequal not in converter.unequal_names:
+        if not isinstance(verdict, Mismatch):
+            # However unstable the original is, a result that rounds as it does can be compared with it.
+            converter = dataclasses.replace(converter, exact=True)
+            warnings.append("the model magnifies rounding errors, so no rewrite may change its rounding")
+        elif verdict.unequal and verdict.unequal not in converter.unequal_names:
             # The fault is the declaration's, and every pass is right once it is no longer believed.
             names = converter.unequal_names | {verdict.unequal}
             converter = dataclasses.replace(converter, unequal_names=names)

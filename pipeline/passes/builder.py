@@ -26,8 +26,12 @@ Operand = Value | npt.NDArray[Any] | Sequence[int] | None
 class Builder:
     """Adds nodes and constants and replaces values. What is built but not used is dropped again."""
 
-    def __init__(self, model: Model, revisit: Callable[[list[Node]], None], *, explain: bool) -> None:
+    def __init__(
+        self, model: Model, revisit: Callable[[list[Node]], None], *, explain: bool, exact: bool = False
+    ) -> None:
         self.model = model
+        self._is_exact = exact
+        """Whether every value must keep all its bits."""
         self.inference = Inference(model)
         self.evaluator = Evaluator()
         self.budget = GrowthBudget(model.stored_bytes, model.constants.values)
@@ -71,6 +75,8 @@ class Builder:
         return self._is_hidden(value, SIGN)
 
     def _is_hidden(self, value: Value, marks: int) -> bool:
+        if self._is_exact:
+            return False
         if self._sensitivity is None:
             self._sensitivity = Sensitivity(self.model)
         if not self._sensitivity.of(value) & marks:

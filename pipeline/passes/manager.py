@@ -73,9 +73,11 @@ class PassManager:
     When a round changes nothing, the late passes are offered their nodes, and may start further rounds.
     """
 
-    def __init__(self, model: Model, passes: Sequence[Pass], *, explain: bool = False) -> None:
+    def __init__(
+        self, model: Model, passes: Sequence[Pass], *, explain: bool = False, exact: bool = False
+    ) -> None:
         self._model = model
-        self._build = Builder(model, self._revisit, explain=explain)
+        self._build = Builder(model, self._revisit, explain=explain, exact=exact)
         self._node_passes = [each for each in passes if isinstance(each, NodePass)]
         self._plain, self._fusions, self._both = _tables(())
         self._misses: dict[tuple[Pass, Node], str] = {}
@@ -100,7 +102,8 @@ class PassManager:
         self._run.explanation += [
             Rewrite(pass_name=each.name, node=str(node), what="not fused", why=reason)
             for (each, node), reason in self._misses.items()
-            if node.alive
+            # A part of a pattern may look like a near match too, but only the whole has the true reason.
+            if node.alive and not any((each, reader) in self._misses for reader in node.output.readers())
         ]
         # It has an entry for each node, and the writer can use that memory.
         self._model.graph.known.clear()

@@ -5,6 +5,7 @@ from collections import Counter
 from burnish.pipeline.analysis.quantized import QUANTIZATION, is_quantized_weight, is_unit
 from burnish.pipeline.graph.kinds import COMMUTATIVE
 from burnish.pipeline.graph.nodes import Graph, Node, Value
+from burnish.pipeline.io.write.naming import is_written_in_place
 from burnish.pipeline.passes.builder import Builder
 from burnish.pipeline.passes.definition import graph_pass, node_pass
 from burnish.pipeline.rules.tied_weights import transposed_copies
@@ -37,7 +38,7 @@ def share_equal_weights(graph: Graph, build: Builder) -> None:
     """
     constants = build.model.constants
     for value in constants.take_uncompared():
-        if not value.uses or (first := constants.first_equal(value)) is value:
+        if not value.uses or is_written_in_place(value) or (first := constants.first_equal(value)) is value:
             continue
         if not is_quantized_weight(value) and not is_quantized_weight(first):
             build.replace(value, first)

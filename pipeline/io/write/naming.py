@@ -7,7 +7,7 @@ from onnx import NodeProto, helper
 
 from burnish.pipeline.graph import labels
 from burnish.pipeline.graph.model import Model
-from burnish.pipeline.graph.nodes import Graph, Node, Value
+from burnish.pipeline.graph.nodes import SINK, Graph, Node, Value
 from burnish.pipeline.graph.operator import Operator
 from burnish.pipeline.graph.sharding import note_shardings
 from burnish.pipeline.graph.types import FLOATS
@@ -169,6 +169,12 @@ def _copy_hidden_values(model: Model, body: Graph, names: _Names) -> None:
 def fits_constant_node(value: Value, model: Model) -> bool:
     """Before opset 9 a Constant can hold only floats."""
     return model.opset >= 9 or (model.opset > 0 and value.type.elem_type in FLOATS)
+
+
+def is_written_in_place(constant: Value) -> bool:
+    """Whether a constant is small and only an output of subgraphs, each of which gets its own copy."""
+    is_small = constant.constant is not None and constant.constant.nbytes <= _SMALL_CONSTANT_BYTES
+    return is_small and all(node.op is SINK and node.graph.parent for node in constant.readers())
 
 
 def _copy_of(value: Value, model: Model, graph: Graph, name: str) -> Value:

@@ -20,7 +20,8 @@ def show(published: "Published", failure: str | None, as_json: bool) -> None:
         terminal.print_json(_as_json(published, failure))
         return
     for rewrite in report.explanation:
-        terminal.say(f"{rewrite.pass_name}: {rewrite.node}: {rewrite.what} ({rewrite.why})")
+        parts = rewrite.pass_name, rewrite.node, f"{rewrite.what} ({rewrite.why})"
+        terminal.say(": ".join(filter(None, parts)))
     if report.kind == "convert":
         _show_operators(report)
         _show_files(published)

@@ -107,3 +107,11 @@ def test_a_change_is_seen_as_far_downstream_as_a_pattern_is_deep():
 def test_a_pattern_must_end_in_an_operator():
     with pytest.raises(TypeError, match="must end in an operator"):
         pattern_pass(Any())
+
+
+def test_only_the_whole_of_a_near_match_is_explained():
+    text = """g (float[4] x) => (float[4] y) <float root = {1.4142135}, float one = {1}, float half = {0.5}> {
+        a = Div(x, root)  b = Erf(a)  c = Add(b, one)  d = Mul(x, c)  y = Mul(d, half)
+    }"""
+    explanation = burnish.optimize(parse(text), explain=True).report.explanation
+    assert [(each.node, each.why) for each in explanation] == [("Mul 'y'", "Gelu needs --opset 20")]

@@ -154,3 +154,17 @@ def test_a_size_of_minus_one_is_kept_unless_onnx_would_compute_with_it(last, dec
     model = parse(f"g (float[-1, 4] x) => (float[-1, 4] y) {{ s = Shape(x) a = Reshape(x, s) y = {last} }}")
     result = converted(model, verify=False).model.graph
     assert sizes(result.input[0]) == sizes(result.output[0]) == [declared, 4]
+
+
+def test_equal_constant_outputs_of_a_branch_are_no_change_the_second_time():
+    text = """g (bool flag, float[1, 2] x) => (float[1, 2] y, float[1, 2] z) {
+        y, z = If(flag) <
+            then_branch = yes () => (float[1, 2] a, float[1, 2] b) { a = Neg(x)  b = Abs(x) },
+            else_branch = no () => (float[1, 2] c, float[1, 2] d) {
+                c = Constant <value = float[1, 2] {0, 0}> ()
+                d = Constant <value = float[1, 2] {0, 0}> ()
+            }>
+    }"""
+    once = burnish.optimize(parse(text)).model
+    twice = burnish.optimize(once)
+    assert (twice.report.rewrites, twice.model) == ({}, once)
