@@ -142,10 +142,10 @@ def _settle_graph_outputs(model: Model, graph: Graph, names: _Names, is_fixed: b
                 can_carry = (is_port or not model.opset) and value not in names.settled
             else:
                 can_carry = value in inputs and value.name == name
+            carriers[name] = value if can_carry else _copy_of(value, model, graph)
+            names.settle(carriers[name], name, is_fixed=is_fixed)
             if not can_carry:
-                value = _copy_of(value, model, graph, name)
-            names.settle(value, name, is_fixed=is_fixed)
-            carriers[name] = value
+                _label_after(carriers[name])
         if sink.inputs[slot] is not carriers[name]:
             model.set_input(sink, slot, carriers[name])
     for declared, value in zip(graph.header.output, sink.inputs, strict=False):
@@ -161,8 +161,9 @@ def _copy_hidden_values(model: Model, body: Graph, names: _Names) -> None:
         for slot, value in enumerate(node.inputs):
             is_outer = value.producer.graph not in inside if value.producer else value in names.settled
             if is_outer and ports.get(value.name, value) is not value:
-                copy = _copy_of(value, model, body.parent, value.name or "")
+                copy = _copy_of(value, model, body.parent)
                 names.settle(copy, f"{value.name}_outer")
+                _label_after(copy)
                 model.set_input(node, slot, copy)
 
 
@@ -177,7 +178,7 @@ def is_written_in_place(constant: Value) -> bool:
     return is_small and all(node.op is SINK and node.graph.parent for node in constant.readers())
 
 
-def _copy_of(value: Value, model: Model, graph: Graph, name: str) -> Value:
+def _copy_of(value: Value, model: Model, graph: Graph) -> Value:
     operator, inputs, tensor = _IDENTITY, [value], value.constant
     moves = model.header.ir_version < 4 and value.uses == 1
     if tensor and fits_constant_node(value, model) and (moves or tensor.nbytes <= _SMALL_CONSTANT_BYTES):
@@ -185,6 +186,10 @@ def _copy_of(value: Value, model: Model, graph: Graph, name: str) -> Value:
         operator, inputs = Operator(proto, model.opset, 0, 1), []
     copy = Value(None)
     copy.type = value.type
-    label = labels.renamed(b"", f"{name}/{operator.proto.op_type}")
-    model.add(Node(operator, inputs, [copy], label, graph, graph.sink.position))
+    model.add(Node(operator, inputs, [copy], b"", graph, graph.sink.position))
     return copy
+
+
+def _label_after(copy: Value) -> None:
+    assert copy.producer is not None
+    copy.producer.label = labels.renamed(b"", f"{copy.name}/{copy.producer.op.proto.op_type}")

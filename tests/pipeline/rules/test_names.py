@@ -160,9 +160,9 @@ def test_equal_constant_outputs_of_a_branch_are_no_change_the_second_time():
     text = """g (bool flag, float[1, 2] x) => (float[1, 2] y, float[1, 2] z) {
         y, z = If(flag) <
             then_branch = yes () => (float[1, 2] a, float[1, 2] b) { a = Neg(x)  b = Abs(x) },
-            else_branch = no () => (float[1, 2] c, float[1, 2] d) {
-                c = Constant <value = float[1, 2] {0, 0}> ()
-                d = Constant <value = float[1, 2] {0, 0}> ()
+            else_branch = no () => (float[1, 2] a, float[1, 2] b) {
+                a = Constant <value = float[1, 2] {0, 0}> ()
+                b = Constant <value = float[1, 2] {0, 0}> ()
             }>
     }"""
     once = burnish.optimize(parse(text)).model
