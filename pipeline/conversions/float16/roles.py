@@ -1,6 +1,7 @@
 """What each operator does to the range of its values, and how many of their digits it needs."""
 
 from burnish.pipeline.analysis.quantized import QUANTIZATION
+from burnish.pipeline.graph.arguments import permutation
 from burnish.pipeline.graph.kinds import PREDICATES, RANDOM, VIEWS
 from burnish.pipeline.graph.nodes import Node, Value
 from burnish.pipeline.graph.operator import ML_DOMAIN, ONNXRUNTIME_DOMAIN
@@ -114,10 +115,24 @@ def is_always_float32(node: Node) -> bool:
         return bool(node.attribute("reduction", "none") != "none")
     if node.kind == "DequantizeLinear":
         return node.inputs[0].constant is None
+    if node.kind == "Transpose":
+        return _crashes_onnxruntime(node)
     if node.kind in MASK_SLOTS:
         # The scores would show that their mask was shifted into float16's range.
         return mask_of(node) is not None and any(value.uses for value in node.outputs[3:])
     return node.kind in _WIDE_WITHIN or node.kind in RANDOM or node.kind in QUANTIZATION
+
+
+def _crashes_onnxruntime(transpose: Node) -> bool:
+    """Its optimizer dies on a float16 Transpose that moves the batch inwards for a MatMul of unequal ranks.
+
+    PyTorch's MultiheadAttention has one before its projections.
+    """
+    perm = permutation(transpose) or ()
+    if len(perm) < 3 or perm[:-2] != tuple(range(1, len(perm) - 1)):
+        return False
+    products = [node for node in transpose.output.readers() if node.kind == "MatMul"]
+    return any(value.type.rank != len(perm) for node in products for value in node.inputs)
 
 
 def widens(node: Node) -> bool:

@@ -104,6 +104,19 @@ def test_a_mask_from_the_caller_may_be_as_low_as_float32_goes():
     assert_close(model, in_float16(model).model, x=X, mask=np.float32([[0], [-3e38], [-1e4], [0]]))
 
 
+@pytest.mark.parametrize("perm", [[1, 0, 2], [1, 2, 0]])
+def test_onnxruntime_can_optimize_a_product_with_the_batch_moved_inwards(perm):
+    text = f"""g (float[32, 32, 32] x) => (float[32, 32, 32] y) {{
+        h = MatMul(x, w)  t = Transpose<perm = {perm}>(h)  y = MatMul(t, w)
+    }}"""
+    result = in_float16(parse(text, w=W)).model
+    # Checked before loading, since the failure is a crash.
+    assert [node.op_type for node in result.graph.node][2:5] == ["Cast", "Transpose", "Cast"]
+    x = normal(32, 32, 32)
+    [got] = ort.InferenceSession(result.SerializeToString()).run(None, {"x": x})
+    np.testing.assert_allclose(got, (x @ W).transpose(perm) @ W, atol=0.02)
+
+
 def test_a_scatter_with_a_reduction_still_runs():
     text = """g (float[4, 32] x) => (float[4, 32] y) <int64[4, 1] rows = {0, 0, 3, 1}> {
         h = MatMul(x, w)
