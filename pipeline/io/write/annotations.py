@@ -20,7 +20,9 @@ def value_infos(
     for value in (*computed, *weights):
         if (encoded := stored.get(value.name or "")) is not None:
             annotation = parse(ValueInfoProto, encoded)
-            if not _contradicts(annotation.type, value.type):
+            # onnx's inference ignores the steps of a Slice whose annotation has no shape.
+            hides_shape = value.constant is not None and not annotation.type.tensor_type.HasField("shape")
+            if not hides_shape and not _contradicts(annotation.type, value.type):
                 yield bytes(encoded)
                 continue
         elif value.producer and value.name and value not in outputs and (annotates_all or value in invented):

@@ -112,6 +112,19 @@ def test_a_new_integer_constant_does_not_become_an_input_before_opset_9():
     assert (names(result.graph.input), operators(result), result.ir_version) == (["x"], {"Relu": 1}, 4)
 
 
+def test_a_folded_value_is_annotated_with_its_shape():
+    model = parse(
+        """g (float[n, 8] x) => (float[n, 4] y)
+        <int64[1] zero = {0}, int64[1] end = {8}, int64[1] one = {1}, int64[] steps> {
+            steps = Add(one, one)
+            y = Slice(x, zero, end, one, steps)
+        }""",
+        11,
+    )
+    [annotation] = converted(model).model.graph.value_info
+    assert onnx.helper.printable_value_info(annotation) == "%steps[INT64, 1]"
+
+
 def test_two_outputs_of_a_type_that_identity_refuses_are_both_computed():
     model = parse(
         """g (float[n, 2] x) => (seq(map(int64, float)) y, seq(map(int64, float)) z) {
