@@ -41,6 +41,8 @@ def _align(call: Call, slot: int, axis: int) -> None:
 
 @down_from(8, "Max Mean Min Sum")
 def _without_broadcasting(call: Call) -> Result:
+    if call[0].type.elem_type == TensorProto.UINT32:
+        raise NotConvertibleError("only float64 holds its uint32 there, and onnxruntime lacks that kernel")
     shapes = {value.shape for value in call.inputs if value}
     if len(call.inputs) == 1 or (len(shapes) == 1 and None not in shapes):
         return None

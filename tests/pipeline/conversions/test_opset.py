@@ -347,3 +347,10 @@ def test_an_old_batch_normalization_does_not_start_training(outputs, source):
     )
     result = without_passes(model, opset=15, verify=False).model
     np.testing.assert_allclose(run(result, x=normal(2, 3))[0], normal(2, 3), atol=1e-4)
+
+
+def test_extremes_of_uint32_are_refused_where_they_would_not_load():
+    model = parse("g (uint32[n] a, uint32[n] b) => (uint32[n] y) { y = Max(a, b) }", 13)
+    assert converted(model, opset=8).report.verification.status == "verified"
+    with pytest.raises(burnish.ConversionError, match="onnxruntime lacks that kernel"):
+        burnish.optimize(model, opset=7, verify=False)
