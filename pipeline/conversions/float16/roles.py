@@ -25,8 +25,8 @@ NORMALIZATIONS = _kinds(
     RMSNormalization ::LayerNormalization ::SimplifiedLayerNormalization""",
     "GroupNorm SkipLayerNormalization SkipSimplifiedLayerNormalization",
 )
-SCALING = _kinds("Add Div Mean Mul ReduceMean Sub Sum")
-"""With a normalization, the operators that can show the last digits of a raw input."""
+SCALING = _kinds("Add Div Mean Mul ReduceMean Sqrt Sub Sum")
+"""With a normalization, the operators that show a raw input's last digits, or bring it into range."""
 PERIODIC = _kinds("Cos Sin Tan")
 LOGARITHMS = _kinds("Log ReduceLogSum")
 _PROPORTIONAL = MOVERS | _kinds(

@@ -47,6 +47,7 @@ CASES = {
     "offsets that cancel": (LAYER + "a = Add(h, k)  y = Sub(a, k)", {"k": 4096}, X),
     "a bias that cancels": ("h = Gemm(x, w, k)  y = Sub(h, k)", {"k": [3000] * 32}, X),
     "a scaler": ("c = Sub(x, mean)  d = Div(c, k)  y = MatMul(d, w)", {"mean": 47.6, "k": 0.02}, RAW),
+    "the root of a large input": ("r = Sqrt(x)  y = MatMul(r, w)", {}, np.abs(X) * 1e5),
     "a folded scaler": ("y = Gemm(x, w, k)", {"w": W * 50, "k": -(W * 50).sum(0) * 47.6}, RAW),
     "Fourier features": (LAYER + "y = Sin(h)", {}, X * 1000),
     "an epsilon among ones": (
