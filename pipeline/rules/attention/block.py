@@ -51,6 +51,8 @@ class Block:
     query_factors: list[Term] = field(default_factory=list)
     """Scalings of whole rows of the scores, which can as well scale the queries."""
     terms: list[Term] = field(default_factory=list)
+    row_steps: list[Term] = field(default_factory=list)
+    """They scale or zero whole rows of the weights, so they can as well do that to the result."""
     frames: list[Shape] = field(default_factory=list)
     """The shapes that the scores and the weights pass through; the last is the one that meets the values."""
     zeroes_masked_rows: bool = False
@@ -72,6 +74,10 @@ def subtracts_maximum(node: Node) -> bool:
         return False
     rank = node.inputs[0].type.rank
     return rank is not None and reduced_axes(largest, rank) == [rank - 1]
+
+
+def is_one_for_each_row(value: Value) -> bool:
+    return value.shape is not None and value.shape[-1:] in ((), (1,))
 
 
 def read_score_step(block: Block, node: Node, slot: int, *, has_views: bool) -> None:
@@ -130,11 +136,15 @@ def read_weight_steps(block: Block, steps: list[Node]) -> None:
     for node in steps:
         test = node.inputs[0].only_from("IsNaN") if node.kind == "Where" else None
         if others := [reader for reader in value.readers() if reader not in (node, test)]:
-            if block.weights is not None:
-                raise NoFusionError("its weights are read by other nodes in more than one form")
+            if block.weights is not None or block.row_steps:
+                raise NoFusionError("its weights are read by other nodes in another form than the Softmax's")
             block.weights, block.weight_frame, block.weight_readers = value, block.frames[-1], others
+        if block.row_steps and node is not steps[-1]:
+            raise NoFusionError(f"{node} follows a change of the weights")
         if node.kind in kinds.VIEWS:
             block.frames.append(block.shapes.follow(node, block.frames[-1]))
+        elif node.kind == "Mul" or (node.kind == "Where" and not test and _zeroes_rows(block, node, value)):
+            block.row_steps.append(Term(node, node.inputs.index(value), block.frames[-1]))
         elif node.kind == "Where":
             slot = node.inputs.index(value)
             is_guard = test.inputs[0] is value and slot == 2 if test else _repeats_mask(block, node, slot)
@@ -145,6 +155,11 @@ def read_weight_steps(block: Block, steps: list[Node]) -> None:
         elif node.output.type.elem_type != block.result.output.type.elem_type:
             raise NoFusionError(f"{node} rounds the weights")
         value = node.output
+
+
+def _zeroes_rows(block: Block, zeroing: Node, weights: Value) -> bool:
+    is_guard = _repeats_mask(block, zeroing, zeroing.inputs.index(weights))
+    return not is_guard and all(is_one_for_each_row(each) for each in zeroing.inputs if each is not weights)
 
 
 def _repeats_mask(block: Block, zeroing: Node, slot: int) -> bool:

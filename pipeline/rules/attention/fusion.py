@@ -41,6 +41,8 @@ def fuse(block: Block, build: Builder) -> None:
     if block.value.scale != 1:
         result = build.op("Mul", result, build.constant(block.value.scale, DTYPES[result.type.elem_type]))
     result = restored(block, result, (*block.frames[-1][:-1], block.value.shape[-1]))
+    for node, slot, _ in block.row_steps:
+        result = build.op(node.kind, *node.inputs[:slot], result, *node.inputs[slot + 1 :])
     if result.type.rank != len(block.result_perm):
         raise NoFusionError("its values, or one of its constants, add an axis")
     replacements.append((block.result.output, transposed(build, result, block.result_perm)))

@@ -12,6 +12,7 @@ from burnish.pipeline.passes.definition import NoFusionError
 from burnish.pipeline.rules.attention.block import (
     PRODUCTS,
     Block,
+    is_one_for_each_row,
     read_score_step,
     read_weight_steps,
     subtracts_maximum,
@@ -104,7 +105,11 @@ def _downstream(softmax: Node) -> list[Node] | None:
                 is_left = reader.inputs[0] is value
                 if (is_left or reader.kind == "Einsum") and reader.inputs[is_left].constant is None:
                     return [*path, reader]
-            elif reader.kind in kinds.VIEWS or reader.kind == "Cast" or _is_zeroing(reader, value):
+            elif (
+                reader.kind in (*kinds.VIEWS, "Cast")
+                or _is_zeroing(reader, value)
+                or _scales_rows(reader, value)
+            ):
                 paths.append((reader.output, [*path, reader]))
             elif reader.kind == "Transpose" and (product := only_reader(reader.output, "MatMul")):
                 values, is_swap = product.inputs[0], permutation(reader) == _swap(value.type.rank or 0)
@@ -120,6 +125,10 @@ def _is_reversed(path: list[Node]) -> bool:
 
 def _swap(rank: int) -> tuple[int, ...]:
     return (*range(rank - 2), rank - 1, rank - 2)
+
+
+def _scales_rows(node: Node, value: Value) -> bool:
+    return node.kind == "Mul" and is_one_for_each_row(node.inputs[node.inputs[0] is value])
 
 
 def _is_zeroing(node: Node, value: Value) -> bool:

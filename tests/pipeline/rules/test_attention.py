@@ -164,6 +164,13 @@ FUSED = {
     "weights kept where they were visible": block(
         f"s = Where(c, raw, {LOWEST})", ", bool[a, b] c", "p = Softmax(s)\nw = Where(c, p, 0.0)"
     ),
+    "rows without a visible key zeroed by a test of the mask": block(
+        f"low = {MINUS_INFINITY}\ns = Where(c, raw, low)",
+        ", bool[a, b] c",
+        "f = Cast <to = 1> (c)\nseen = ReduceSum(f, [-1])\nlive = Greater(seen, 0.5)\n"
+        "p = Softmax(s)\nw = Where(live, p, 0.0)",
+    ),
+    "a head mask": block(ports=", float[1, 2, 1, 1] h", weights="p = Softmax(s)\nw = Mul(h, p)"),
     "batch and heads on one axis": build(
         "(float[n, a, 4] q, float[n, 4, b] k, float[n, b, 6] v, float[n, 1, b] m)",
         "raw = MatMul(q, k)\ns = Add(raw, m)\nw = Softmax(s)\ny = MatMul(w, v)",
@@ -244,6 +251,8 @@ MISSED = {
         "w = Reshape(p, [0, 6, 6])\ny = MatMul(w, q)",
         23,
     ),
+    "in another form": block(weights="p = Softmax(s)\nw = Mul(p, W[2, 1, 1])\ny2 = Neg(w)"),
+    "values depend on its weights": block(weights="p = Softmax(s)\nt = ReduceMax(p, [-1])\nw = Mul(p, t)"),
     "last axis": block(weights="w = Softmax <axis = 1> (s)"),
     "not multiplied by values": block(weights="p = Softmax(s)\nw = Mul(p, p)"),
     "needs --opset 23": block(opset=17),
