@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from functools import cached_property
 from operator import attrgetter
 
 import numpy as np
@@ -214,13 +215,17 @@ class Writer:
             yield field(tags.GRAPH_VALUE_INFO, encoded)
 
     def _is_constant_node(self, value: Value, graph: Graph) -> bool:
-        """Before IR version 4 an initializer is also an input, so a model that had none gets none."""
-        is_listed = self._model.header.ir_version < 4 and value not in graph.defaults
-        return (
-            is_listed
-            and not len(self._stored.graph.initializer_ids)
-            and fits_constant_node(value, self._model)
-        )
+        """Before IR version 4 an initializer is also an input, so only a model's weights become ones."""
+        if self._model.header.ir_version >= 4 or value in graph.defaults or value.constant is None:
+            return False
+        listed = self._stored_initializers
+        is_weight = value.name in listed or (listed and value.constant.nbytes > _ARGUMENT_BYTES)
+        return not is_weight and fits_constant_node(value, self._model)
+
+    @cached_property
+    def _stored_initializers(self) -> set[str]:
+        graph = self._stored.graph
+        return {*map(graph.name, graph.initializer_ids.tolist())}
 
 
 def _would_gain_inputs(model: Model, stored: StoredModel) -> bool:

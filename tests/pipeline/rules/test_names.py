@@ -104,6 +104,20 @@ def test_a_model_of_ir_version_3_gains_no_inputs(opset):
     assert (names(result.graph.input), operators(result)["Neg"]) == (["x"], 0)
 
 
+def test_a_model_of_ir_version_3_lists_its_weights_but_not_its_small_constants():
+    model = parse(
+        """g (float[n, 2] x, float[2, 2] w) => (float[n, 2] y) {
+            k = Constant<value = float[2] {1, 2}>()
+            h = MatMul(x, w)
+            y = Max(h, k)
+        }""",
+        9,
+        ir_version=3,
+        w=normal(2, 2),
+    )
+    assert names(converted(model).model.graph.input) == ["x", "w"]
+
+
 def test_a_new_integer_constant_does_not_become_an_input_before_opset_9():
     model = parse(
         "g (float[5, 2] x) => (float[5, 2] y, int64[2] s) { y = Relu(x)  s = Shape(y) }", 8, ir_version=3
