@@ -51,6 +51,7 @@ class PrecisionAssignment:
         given = [value for value in model.graph.inputs if value not in self._defaults]
         self._regions = Float32Regions(self._nodes, self.half, given)
         self._keep_sensitive_nodes()
+        self._regions.keep_expanded_distances()
         self._keep_around_constants(model)
         self._keep_around_peaks(model.graph, peaks)
         if float16_io:

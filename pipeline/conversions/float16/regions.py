@@ -101,6 +101,22 @@ class Float32Regions:
                 if is_layer or roles.passes_on_smallness(node):
                     pending += ((each, may_cross and not is_layer) for each in node.inputs)
 
+    def keep_expanded_distances(self) -> None:
+        """In x² - 2xw + w² of raw features, the terms cancel, so the product needs all its digits too."""
+        pending = [node.output for node in self._nodes if roles.squares(node) and node.inputs[0] in self.raw]
+        seen, sums = set(pending), []
+        while pending:
+            value = pending.pop()
+            for node in value.readers():
+                if roles.adds(node, value):
+                    sums.append(node)
+                if value in self.raw and node.kind in roles.LINEAR:
+                    pending += (new := set(node.outputs) - seen)
+                    seen |= new
+        self.keep(sums)
+        self.keep_upstream((value for node in sums for value in node.inputs), self.is_first_layer)
+        self.keep_downstream((node.output for node in sums), through_layers=False)
+
 
 def _results_of(subgraph: Graph, value: Value) -> list[Value]:
     """The outputs of a subgraph's owner that this value may become."""

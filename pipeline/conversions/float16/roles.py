@@ -27,6 +27,8 @@ NORMALIZATIONS = _kinds(
 )
 SCALING = _kinds("Add Div Mean Mul ReduceMean Sqrt Sub Sum")
 """With a normalization, the operators that show a raw input's last digits, or bring it into range."""
+LINEAR = MOVERS | _kinds("Add Einsum MatMul Mul Neg ReduceMean ReduceSum Sub Sum")
+"""A sum of squares may pass through these on its way into a distance."""
 PERIODIC = _kinds("Cos Sin Tan")
 LOGARITHMS = _kinds("Log ReduceLogSum")
 _PROPORTIONAL = MOVERS | _kinds(
@@ -97,7 +99,13 @@ def is_table(value: Value) -> bool:
 
 def passes_on_smallness(node: Node) -> bool:
     """Whether its result is tiny where its inputs are. A square makes tiny numbers of ordinary ones."""
-    return node.kind in _PROPORTIONAL and not (node.kind == "Mul" and node.inputs[0] is node.inputs[1])
+    return node.kind in _PROPORTIONAL and not squares(node)
+
+
+def squares(node: Node) -> bool:
+    return node.kind in ("Pow", "ReduceSumSquare") or (
+        node.kind == "Mul" and node.inputs[0] is node.inputs[1]
+    )
 
 
 def adds(node: Node, value: Value) -> bool:
@@ -141,7 +149,7 @@ def widens(node: Node) -> bool:
         source = node.inputs[0].type.elem_type
         is_byte = source in DTYPES and DTYPES[source].itemsize == 1
         return not (is_byte or source in (FLOAT, FLOAT16, DOUBLE))
-    return node.kind in _WIDENING or (node.kind == "Mul" and node.inputs[0] is node.inputs[1])
+    return node.kind in _WIDENING or squares(node)
 
 
 def rest_of_a_gelu(power: Node) -> list[Node]:

@@ -99,6 +99,37 @@ def test_many_raw_features_are_centered_in_float32():
     assert_close(model, in_float16(model).model, x=mean + normal(4, 300) / 50)
 
 
+@pytest.mark.parametrize(
+    "squares",
+    [
+        "q = ReduceSumSquare<axes = [1]>(x)",
+        "p = Mul(x, x)  q = ReduceSum(p, last)",
+        "n = ReduceL2<axes = [1]>(x)  q = Mul(n, n)",
+        "p = Mul(x, x)  q = MatMul(p, ones)",
+    ],
+)
+@pytest.mark.parametrize(
+    "distances",
+    [
+        "h = MatMul(x, w)  t = Add(h, h)  d = Sub(q, t)  y = Add(d, norms)",
+        "d = Gemm<alpha = -2.0>(x, w, q)  y = Add(d, norms)",
+        "d = Gemm<alpha = -2.0>(x, w, norms)  y = Add(d, q)",
+    ],
+)
+@pytest.mark.parametrize("level", [2, 30])
+def test_squared_distances_of_raw_features_do_not_cancel(squares, distances, level):
+    """As in k-means and radial basis functions, which expand (x - w)²."""
+    centers = level + W / 10
+    model = parse(
+        f"g (float[4, 32] x) => (float[4, 32] y) {{ {squares}  {distances} }}",
+        w=centers,
+        norms=np.square(centers).sum(0),
+        ones=np.ones((32, 1), np.float32),
+        last=np.int64([-1]),
+    )
+    assert_close(model, in_float16(model).model, x=level + X / 10)
+
+
 def test_a_mask_from_the_caller_may_be_as_low_as_float32_goes():
     text = "g (float[4, 32] x, float[4, 1] mask) => (float[4, 32] y) { %s m = Add(h, mask)  y = Softmax(m) }"
     model = parse(text % LAYER, w=W)
