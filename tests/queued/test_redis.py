@@ -91,6 +91,13 @@ def test_a_full_redis_with_an_acl_still_serves_workers_wait_and_cancel(fleet):
     assert worker.events("Redis is full")
 
 
+def test_a_limit_on_connections_in_the_url_does_not_starve_a_worker(fleet):
+    fleet.environment["BURNISH_REDIS_URL"] = f"{fleet.redis.url}?max_connections=1"
+    batch = fleet.submit(write_models(fleet.models, "a.onnx", "b.onnx"))
+    fleet.worker(engines=2, ready=False)
+    assert batch.wait(90).done == 2
+
+
 def test_a_small_batch_ends_while_most_of_a_large_one_is_still_queued(fleet):
     """The large batch's tenth job is held, so the small one would never end if it came after."""
     names = [*(f"a{number}.onnx" for number in range(9)), "hold.onnx", *(f"m{n}.onnx" for n in range(290))]

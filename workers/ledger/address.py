@@ -50,6 +50,8 @@ class Address:
 
     def pool(self, **defaults: Any) -> redis.ConnectionPool:
         parameters: dict[str, Any] = TIMEOUTS | defaults | self.parameters
+        # Each thread needs its connection, and a URL that other programs share may limit them.
+        parameters.pop("max_connections", None)
         if not self.sentinels:
             return redis.ConnectionPool(**parameters)
         sentinels = Sentinel(self.sentinels, sentinel_kwargs=self.sentinel_parameters)
