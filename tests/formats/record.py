@@ -40,7 +40,7 @@ def record(folder):
         write_models(fleet.models, "hold.onnx", "waiting.onnx")
         shutil.copy(SAMPLES / "invalid/cycle.onnx", fleet.models)
         worker = fleet.worker()
-        batch = fleet.submit(explain=True, dims={"batch": 1})
+        batch = fleet.submit(explain=True, dims={"batch": 1}, variants=["fp16"])
 
         # The worker leaves with one job failed, one done and one queued.
         fleet.held("hold.onnx")
@@ -53,6 +53,7 @@ def record(folder):
         fleet.worker()
         batch.wait(90)
         keep("report.json", (fleet.out / "hold.onnx.json").read_text())
+        keep("variant.json", (fleet.out / "hold_fp16.onnx.json").read_text())
         keep("summary.json", (fleet.out / "_batches" / batch.id / "summary.json").read_text())
 
 

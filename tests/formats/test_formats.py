@@ -18,7 +18,7 @@ from tests.queued.servers import Redis
 from tests.tools import require
 
 
-@pytest.fixture(params=["1"])
+@pytest.fixture(params=["1", "2"])
 def stored(request):
     return lambda name: (Path(__file__).parent / request.param / name).read_text()
 
@@ -53,6 +53,12 @@ def test_a_report(stored):
     report = open_whole(Report, stored("report.json"))
     assert (report.source.nodes, report.result.nodes, report.verification.status) == (3, 2, "verified")
     assert report.explanation
+
+
+def test_a_report_of_a_variant():
+    report = open_whole(Report, (Path(__file__).parent / "2/variant.json").read_text())
+    assert (report.variant, report.verification.status) == ("fp16", "verified")
+    assert report.fidelity.error < 0.01
 
 
 def test_the_one_file_of_inputs_in_format_1_becomes_a_list():
@@ -103,4 +109,4 @@ def test_a_worker_finishes_a_batch_that_was_left_in_redis(stored, tmp_path):
 
     assert (ended.done, ended.failed, ended.verified) == (2, 1, 2)
     assert read_report(fleet.out / "waiting.onnx")["options"]["dims"] == {"batch": 1}
-    assert "cycle" in read_summary(fleet.out, batch_id)["jobs"]["cycle.onnx"]["cause"].partition(":")[2]
+    assert "Add 'mix' -> Tanh 'squash'" in read_summary(fleet.out, batch_id)["jobs"]["cycle.onnx"]["cause"]
