@@ -1,6 +1,7 @@
 """Large graphs and small batches, each beside the last release or onnxruntime in the same run."""
 
 import filecmp
+import os
 import shutil
 import subprocess
 import sys
@@ -68,15 +69,19 @@ def best_in_turns(
 
 
 def sort_job(settings: Settings) -> list[Row]:
-    """A smaller model goes first, so that both have compiled their loops."""
+    """A smaller model goes first, so that both have compiled their loops.
+
+    Each runs twice, because a virtual machine is slow to hand out memory that it has not used before.
+    """
     source, checkouts = settings.scratch / "huge.onnx", (ROOT, settings.release)
     for nodes in (250_000, 10_000_000)[: settings.size(2, quick=1)]:
         hugegraph.write(source, nodes)
         results = [settings.scratch / f"sorted-{nodes}" / f"{side}.onnx" for side in ("ours", "theirs")]
-        ours, theirs = (
-            time_command(python(checkout, "-m", "burnish", "sort", source, result, "--device", "cpu"))
+        commands = [
+            python(checkout, "-m", "burnish", "sort", source, result, "--device", "cpu")
             for checkout, result in zip(checkouts, results, strict=True)
-        )
+        ]
+        ours, theirs = best_in_turns(commands, os.sync, settings.size(2, quick=1))
         if ours.seconds and theirs.seconds and not filecmp.cmp(results[0], results[1], shallow=False):
             ours.seconds, ours.failure = None, "the bytes differ from the release's"
         shutil.rmtree(results[0].parent, ignore_errors=True)
