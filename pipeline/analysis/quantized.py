@@ -4,6 +4,8 @@ A runtime looks for a unit: DequantizeLinear, one operator, and QuantizeLinear. 
 the operator, shares it or puts a node beside it keeps the values, but loses the kernel.
 """
 
+from onnx import TensorProto
+
 from burnish.pipeline.graph import kinds
 from burnish.pipeline.graph.nodes import Node, Value
 
@@ -42,6 +44,16 @@ def _gets_quantized(value: Value, steps: int) -> bool:
         or (steps and reader.op.kind in _ABSORBED and _gets_quantized(reader.outputs[0], steps - 1))
         for reader in value.readers()[:_MAX_READERS]
     )
+
+
+def is_moved_as_int8(node: Node) -> bool:
+    """Whether a runtime would quantize this DequantizeLinear's output to int8 again, behind a view."""
+    if node.kind != "DequantizeLinear" or node.inputs[0].constant or not (zero := node.optional(2)):
+        return False
+    if zero.constant is None or zero.constant.elem_type != TensorProto.INT8 or zero.constant.size != 1:
+        return False
+    moved = [reader.outputs[0] for reader in node.output.readers() if reader.op.kind in _CROSSED]
+    return any(reader.op.kind not in _QUANTIZERS for value in moved for reader in value.readers())
 
 
 def is_quantized_weight(value: Value) -> bool:

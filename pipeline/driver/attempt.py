@@ -42,6 +42,8 @@ class Converter:
     """Names that the inputs give to sizes which may differ."""
     exact: bool = False
     """Whether to leave out the rewrites that change rounding."""
+    keeps_opset: bool = False
+    """Whether the target is forbidden to raise the opset."""
 
     @collector_paused()
     def attempt(self, folder: Path, passes: Sequence[Pass], max_steps: int | None = None) -> Attempt:
@@ -70,7 +72,8 @@ class Converter:
         options = self.job.options
         warnings: list[str] = []
         stages.prepare(model, options, self.unequal_names)
-        prepare_for_target(model, options)
+        # The opset is raised for fusions, which change rounding.
+        prepare_for_target(model, options, keeps_opset=self.keeps_opset or self.exact)
         if model.header.training_info:
             passes = ()
             warnings.append(

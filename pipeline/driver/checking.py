@@ -7,6 +7,7 @@ from pathlib import Path
 
 from burnish.pipeline.driver.attempt import Attempt, Converter
 from burnish.pipeline.driver.job import Job
+from burnish.pipeline.driver.targets import chooses_opset
 from burnish.pipeline.errors import VerificationError
 from burnish.pipeline.io.read.stored import StoredModel
 from burnish.pipeline.options import Options
@@ -42,8 +43,18 @@ def convert_verified(
             )
         else:
             culprit, symptom = _find_culprit(verifier, converter, passes, attempt, verdict, folder)
-            warnings.append(f"the pass {culprit!r} was left out, because it changed the results: {symptom}")
-            passes = [each for each in passes if each.name != culprit]
+            if culprit:
+                warnings.append(
+                    f"the pass {culprit!r} was left out, because it changed the results: {symptom}"
+                )
+                passes = [each for each in passes if each.name != culprit]
+            elif chooses_opset(job.options) and not converter.keeps_opset:
+                converter = dataclasses.replace(converter, keeps_opset=True)
+                warnings.append(f"the opset was not raised for the target, because {symptom}")
+            else:
+                raise VerificationError(
+                    f"{_requests(job.options)} changes the results, with no pass applied: {symptom}"
+                )
         attempt = converter.attempt(folder, passes)
     if verdict.status == "unverified":
         if job.options.require_verified:
@@ -76,8 +87,8 @@ def _find_culprit(
     failed: Attempt,
     symptom: Mismatch,
     folder: Path,
-) -> tuple[str, Mismatch]:
-    """Bisect for the first rewrite after which the result is wrong, and name its pass."""
+) -> tuple[str | None, Mismatch]:
+    """Bisect for the first rewrite after which the result is wrong, and name its pass if there is one."""
     good, bad, culprit = -1, failed.run.steps, failed.run.last_pass
     while bad - good > 1:
         # No rewrite at all comes first: if that is wrong too, no pass is to blame.
@@ -89,11 +100,7 @@ def _find_culprit(
             bad, culprit, symptom = steps, attempt.run.last_pass, verdict
         else:
             good = steps
-    if bad == 0:
-        raise VerificationError(
-            f"{_requests(converter.job.options)} changes the results, with no pass applied: {symptom}"
-        )
-    return culprit, symptom
+    return culprit if bad else None, symptom
 
 
 def _requests(options: Options) -> str:

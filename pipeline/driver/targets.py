@@ -32,18 +32,22 @@ class _Release(TypedDict):
     """Those that it added: `Type-version` for standard ones after opset 18, and `com.microsoft::Type`."""
 
 
-def prepare_for_target(model: Model, options: Options) -> None:
+def prepare_for_target(model: Model, options: Options, *, keeps_opset: bool) -> None:
     """Runs after the requested conversions and before the passes.
 
     onnxruntime runs the standard Attention faster than its own operators, so for that target a transformer
     is raised to the opset that has it, unless the user chose one.
     """
     model.target = options.target
-    may_raise = options.target == "onnxruntime" and options.opset is None and not model.header.training_info
+    may_raise = chooses_opset(options) and not keeps_opset and not model.header.training_info
     if may_raise and model.opset < _ATTENTION_OPSET and _may_have_attention(model):
         from burnish.pipeline.conversions.opset import try_raising_opset
 
         try_raising_opset(model, _ATTENTION_OPSET)
+
+
+def chooses_opset(options: Options) -> bool:
+    return options.target == "onnxruntime" and options.opset is None
 
 
 def _may_have_attention(model: Model) -> bool:

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from burnish.pipeline.conversions.opset import convert_opset
+from burnish.pipeline.conversions.opset import convert_opset, shortfall
+from burnish.pipeline.errors import ConversionError
 from burnish.pipeline.graph.arguments import permutation
 from burnish.pipeline.graph.kinds import VIEWS
 from burnish.pipeline.graph.model import Model
@@ -118,6 +119,8 @@ def opened(stored: StoredModel, opset: int = OLDEST_OPSET) -> Iterator[Opened]:
     try:
         inline_functions(model)
         convert_opset(model, max(opset, model.opset))
+        if reason := shortfall(model, opset):
+            raise ConversionError(f"{reason}; with --target onnxruntime, this variant needs no newer opset")
         PassManager(model, ()).run(len(model.nodes))
         build = Builder(model, lambda _: None, explain=False)
         for node in live_nodes(model):

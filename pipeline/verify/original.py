@@ -41,9 +41,9 @@ class Original:
         self.element_types = {weight.data_type for weight in weights.values()}
         """Those of its inputs, weights and Casts."""
         self.element_types.update(value.type.tensor_type.elem_type for value in graph.input)
-        nodes = 0
+        self.nodes = 0
         for node in all_nodes(model):
-            nodes += 1
+            self.nodes += 1
             self.operators.add(node.op_type)
             if node.op_type in ("Cast", "Constant"):
                 self.element_types.update(map(_element_type, node.attribute))
@@ -51,7 +51,7 @@ class Original:
                 self.table_sizes.update(table.dims)
         self.selects = not self.operators.isdisjoint(("Compress", "NonMaxSuppression", "NonZero"))
         """Whether the values of its inputs may decide how many results there are, as in a detector."""
-        self.is_small = self.file.total_bytes <= _SMALL_BYTES and nodes <= _SMALL_NODES
+        self.is_small = self.file.total_bytes <= _SMALL_BYTES and self.nodes <= _SMALL_NODES
         """Whether its runs are likely to be so quick that a few more cost nothing."""
 
     def session(self, *edits: Edit) -> Session:

@@ -20,7 +20,7 @@ from burnish.pipeline.verify.failures import RuntimeFailureError, TooSlowError, 
 from burnish.pipeline.verify.model_file import ModelFile
 from burnish.pipeline.verify.seeding import plant_seeds
 
-__all__ = ["RUN_SECONDS", "Edit", "RuntimeFailureError", "Session", "Values"]
+__all__ = ["RUN_SECONDS", "Edit", "RuntimeFailureError", "Session", "Values", "load_optimized"]
 
 Values = dict[str, Any]
 """By name: an array, a list for a sequence, a dict for a map, or None for an absent optional."""
@@ -133,6 +133,20 @@ class Session:
             return [_unwrap(value) for value in self._session.run_with_ort_values(names, wrapped, control)]
         feed = {name: _wrap(value) if _is_foreign(value) else value for name, value in feed.items()}
         return [_without_sparse(value) for value in self._session.run(names, feed, control)]
+
+
+def load_optimized(model: Path) -> None:
+    """Only load it, with the graph optimizations that users get by default."""
+
+    def settings() -> ort.SessionOptions:
+        defaults = _settings(1, optimized=True, pooled=False)
+        defaults.add_session_config_entry("session.disable_prepacking", "1")
+        return defaults
+
+    try:
+        _load(ModelFile(model), (), settings)
+    except Exception as error:
+        raise as_failure(error) from None
 
 
 def _settings(threads: int | None, *, optimized: bool, pooled: bool) -> ort.SessionOptions:

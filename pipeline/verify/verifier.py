@@ -1,6 +1,7 @@
 """Says whether a result computes what its original does."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path, PurePath
@@ -20,7 +21,7 @@ from burnish.pipeline.verify.inputs.values import Style
 from burnish.pipeline.verify.model_file import ModelFile
 from burnish.pipeline.verify.original import Original
 from burnish.pipeline.verify.rounding import force_rounding
-from burnish.pipeline.verify.runtime import Edit, Session
+from burnish.pipeline.verify.runtime import Edit, Session, load_optimized
 from burnish.pipeline.verify.seeding import random_keys
 from burnish.pipeline.verify.tables import changed_rows
 from burnish.pipeline.verify.tolerance import Scale, choose_tolerance
@@ -31,6 +32,8 @@ LEAST_RESULT_SECONDS = 20.0
 _SLOWEST_RESULT = 50
 _ENOUGH_FOR_A_SCALE = 16
 _SHARE_FOR_TINY_VALUES = 0.04
+_MOST_NODES_TO_OPTIMIZE = 50_000
+"""Beyond this, onnxruntime's optimizer takes longer than all the rest of a job."""
 _NARROW_FLOATS = {TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16}
 
 
@@ -86,6 +89,8 @@ class Verifier:
         verdict = Verdict(notes=list(self.passed_over))
         try:
             self._judge(result, verdict, thorough=thorough)
+            if not verdict.mismatch and self.original.nodes <= _MOST_NODES_TO_OPTIMIZE:
+                verdict.failure = self._optimizer_failure(result)
         except RuntimeFailureError as error:
             verdict.obstacle = f"the original cannot be run: {error}"
         except MemoryError:
@@ -131,6 +136,18 @@ class Verifier:
         # If smaller values do not help the first trial, the others need not be tried.
         if all(trial.recipe for trial in doubts) and _redraw(doubts[:1], baseline, verdict, compare):
             _redraw(doubts[1:], baseline, verdict, compare)
+
+    def _optimizer_failure(self, result: Path) -> str | None:
+        """onnxruntime's own rewrites break some valid graphs, and users load theirs with them."""
+        try:
+            load_optimized(result)
+        except (OutOfMemoryError, UnknownOpsetError):
+            return None  # The plain load has the last word on these.
+        except RuntimeFailureError as error:
+            with suppress(RuntimeFailureError):
+                load_optimized(self.original.file.path)
+                return f"onnxruntime's optimizer fails on the result, but not on the original: {error}"
+        return None
 
     def _baseline(self, *, by_key: bool) -> Baseline:
         if by_key not in self._baselines:

@@ -1,3 +1,4 @@
+import numpy as np
 import onnx
 import onnxruntime
 import pytest
@@ -32,6 +33,55 @@ def test_a_chosen_opset_stays_and_gets_onnxruntimes_own_operator():
     assert opsets(result.model) == {"": 17, "com.microsoft": 1}
     assert result.report.result.operators["com.microsoft::MultiHeadAttention"] == 3
     assert (result.report.verification.status, result.report.warnings) == ("verified", ())
+
+
+def attention_beside(nodes, **weights):
+    text = f"""g (float[2, 4, 8] x, int8[2, 4] codes) => (float[2, 4, 8] y, float[4, 2] z) {{
+        k = Transpose<perm = [0, 2, 1]>(x)  s = MatMul(x, k)  p = Softmax<axis = -1>(s)  y = MatMul(p, x)
+        {nodes}
+    }}"""
+    return parse(text, scale=np.float32(0.1), zero=np.int8(0), shape=np.int64([4, 2]), **weights)
+
+
+@pytest.mark.parametrize("options", [{"target": "onnxruntime"}, {"opset": 23}])
+@pytest.mark.parametrize(
+    ("moved", "is_raised"),
+    [
+        ("z = Transpose(d)", False),
+        ("r = Reshape(d, shape)  z = Sin(r)", False),
+        ("t = Transpose(d)  q = QuantizeLinear(t, scale, zero)  z = DequantizeLinear(q, scale, zero)", True),
+        ("e = Sin(d)  z = Transpose(e)", True),
+    ],
+)
+def test_an_int8_model_still_loads_with_onnxruntimes_defaults(moved, is_raised, options):
+    model = attention_beside(f"d = DequantizeLinear(codes, scale, zero)  {moved}")
+    result = burnish.optimize(model, verify=False, **options).model
+    assert (opsets(result)[""] == 23) == is_raised
+    onnxruntime.InferenceSession(result.SerializeToString())
+
+
+def test_an_opset_that_breaks_onnxruntimes_optimizer_is_taken_back_or_refused():
+    model = attention_beside(
+        "wide = Cast<to = 6>(codes)  d = DequantizeLinear(wide, scale)  t = Transpose(d)  z = Sin(t)"
+    )
+    with pytest.raises(burnish.VerificationError, match="optimizer fails on the result"):
+        burnish.optimize(model, opset=23)
+    result = burnish.optimize(model, target="onnxruntime")
+    assert (opsets(result.model)[""], result.report.verification.status) == (17, "verified")
+    assert "the opset was not raised" in result.report.warnings[0]
+
+
+def test_a_variant_that_needs_such_an_opset_says_what_to_do():
+    model = attention_beside(
+        "d = DequantizeLinear(codes, scale, zero)  t = Transpose(d)  a = MatMul(t, u)  b = MatMul(a, v)"
+        "  z = MatMul(b, w)",
+        u=normal(2, 128),
+        v=normal(128, 128),
+        w=normal(128, 2),
+    )
+    with pytest.raises(burnish.BurnishError, match="with --target onnxruntime"):
+        burnish.optimize(model, variants=["q4"])
+    assert burnish.optimize(model, variants=["q4"], target="onnxruntime").variants["q4"].report.fidelity.error
 
 
 def test_a_model_without_attention_keeps_its_opset():

@@ -5,6 +5,7 @@ from operator import attrgetter
 import onnx
 from onnx import helper
 
+from burnish.pipeline.analysis.quantized import is_moved_as_int8
 from burnish.pipeline.conversions.opset.call import NotConvertibleError, schema_of
 from burnish.pipeline.conversions.opset.translator import Translator
 from burnish.pipeline.errors import ConversionError, OptionError
@@ -24,6 +25,8 @@ _NO_KERNEL_FROM = {
     "QuantizeLinear": 28,
 }
 """onnxruntime 1.32 runs these operators only below this opset, though their meaning did not change in it."""
+_OUTPUT_DTYPE_OPSET = 21
+"""From here on, onnxruntime 1.32 inserts a QuantizeLinear to int8, and then gives it a uint8 zero point."""
 _EXPERIMENTAL = frozenset(
     {"Affine", "Crop", "DynamicSlice", "ImageScaler", "ParametricSoftplus", "Scale", "ScaledTanh"}
 )
@@ -98,11 +101,10 @@ def _without_kernels(model: Model, target: int) -> dict[str, int]:
         return {}
     used = {node.op for node in model.nodes if node.alive}
     op_types = {each.proto.op_type for each in used if not standard_domain(each.proto.domain)}
-    return {
-        op_type: opset
-        for op_type, opset in _NO_KERNEL_FROM.items()
-        if op_type in op_types and model.opset < opset <= target
-    }
+    firsts = {op_type: opset for op_type, opset in _NO_KERNEL_FROM.items() if op_type in op_types}
+    if "DequantizeLinear" in op_types and any(is_moved_as_int8(node) for node in model.nodes if node.alive):
+        firsts["a DequantizeLinear of int8 before a Reshape or a Transpose"] = _OUTPUT_DTYPE_OPSET
+    return {operator: opset for operator, opset in firsts.items() if model.opset < opset <= target}
 
 
 def _opset_of(function: Function) -> int | None:

@@ -124,7 +124,8 @@ def test_the_original_is_loaded_once_and_one_model_at_a_time(save, verifier_for,
     with pytest.raises(Mismatch) as kept:
         verifier.check(wrong)
     assert verifier.check(right).status == "verified", kept
-    assert loaded == [original, wrong, right]
+    # A result that agrees is loaded once more, with onnxruntime's optimizations.
+    assert loaded == [original, wrong, right, right]
 
 
 @pytest.mark.parametrize("float16", [False, True])
