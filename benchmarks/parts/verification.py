@@ -25,7 +25,7 @@ TIMED = ("minilm", "resnet50", "distilgpt2_kv", "whisper_encoder", "whisper_merg
 TIMING = """
 import burnish, json, sys
 burnish.optimize(sys.argv[1])
-reports = [burnish.optimize(sys.argv[2]).report for _ in range(2)]
+reports = [burnish.optimize(sys.argv[2]).report for _ in range(5)]
 print(json.dumps([min(each.seconds["verify"] for each in reports), reports[0].verification.runs]))
 """
 
