@@ -127,7 +127,8 @@ def timed_feed(source: Path) -> Feed:
 
 
 def first_output(path: Path, feed: Feed) -> np.ndarray:
-    return np.asarray(session(path, optimized=False).run(None, feed)[0], np.float64)
+    """As it is timed. An int8 original itself moves by 1% when onnxruntime's optimizations are turned off."""
+    return np.asarray(session(path, optimized=True).run(None, feed)[0], np.float64)
 
 
 def judged(tool: Callable[[Path, Path], None], source: Path, result: Path, wanted: np.ndarray) -> Outcome:
