@@ -11,6 +11,10 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
+import numpy.typing as npt
+
+Item = TypeVar("Item", bound=np.generic)
 Result = TypeVar("Result")
 
 VARIABLE = "BURNISH_THREADS"
@@ -19,6 +23,7 @@ ITEMS_PER_THREAD = 2**14
 MAX_OWNERS = 8
 """Where each thread reads the whole input to pick out its share, more would mostly add reading."""
 
+_ITEMS_PER_BLOCK = 2**17
 _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 _budget: int | None = None
@@ -84,3 +89,21 @@ def in_parallel(work: Callable[..., Result], shares: Sequence[tuple[Any, ...]]) 
     with ThreadPoolExecutor(len(shares) - 1) as pool:
         others = [pool.submit(run, share) for share in shares[1:]]
         return [run(shares[0]), *(other.result() for other in others)]
+
+
+def in_blocks(work: Callable[[int, int], object], items: int) -> None:
+    """`work(start, stop)` over `range(items)`. Threads take blocks in turn, which evens out uneven work."""
+    parts = parts_for(items)
+    blocks = even_shares(0, items, max(parts, items // _ITEMS_PER_BLOCK))
+    in_parallel(
+        lambda part: [work(*block) for block in blocks[part::parts]], [(part,) for part in range(parts)]
+    )
+
+
+def gathered(array: npt.NDArray[Item], indices: npt.NDArray[np.int32]) -> npt.NDArray[Item]:
+    """`array[indices]`, with the cache misses shared among threads."""
+    if parts_for(len(indices)) == 1:
+        return array[indices]
+    result = np.empty(len(indices), array.dtype)
+    in_blocks(lambda start, stop: array.take(indices[start:stop], out=result[start:stop]), len(indices))
+    return result

@@ -58,21 +58,26 @@ def python(checkout: Path, *arguments: str | Path, threads: int = 2) -> Command:
 
 
 def best_in_turns(
-    commands: Sequence[Command], before_each: Callable[[], object], repeats: int
+    commands: Sequence[Command], before_each: Callable[[int], object], repeats: int
 ) -> list[Timing]:
     runs: list[list[Timing]] = [[] for _ in commands]
     for _ in range(repeats):
-        for command, timings in zip(commands, runs, strict=True):
-            before_each()
-            timings.append(time_command(command))
+        for turn, command in enumerate(commands):
+            before_each(turn)
+            runs[turn].append(time_command(command))
     return [min(timings, key=lambda timing: timing.seconds or 0) for timings in runs]
 
 
 def sort_job(settings: Settings) -> list[Row]:
     """A smaller model goes first, so that both have compiled their loops.
 
-    Each runs twice, because a virtual machine is slow to hand out memory that it has not used before.
+    Each runs three times, because a virtual machine is slow to hand out memory that it has not used before.
     """
+
+    def make_room(turn: int) -> None:
+        results[turn].unlink(missing_ok=True)
+        os.sync()
+
     source, checkouts = settings.scratch / "huge.onnx", (ROOT, settings.release)
     for nodes in (250_000, 10_000_000)[: settings.size(2, quick=1)]:
         hugegraph.write(source, nodes)
@@ -81,7 +86,7 @@ def sort_job(settings: Settings) -> list[Row]:
             python(checkout, "-m", "burnish", "sort", source, result, "--device", "cpu")
             for checkout, result in zip(checkouts, results, strict=True)
         ]
-        ours, theirs = best_in_turns(commands, os.sync, settings.size(2, quick=1))
+        ours, theirs = best_in_turns(commands, make_room, settings.size(3, quick=1))
         if ours.seconds and theirs.seconds and not filecmp.cmp(results[0], results[1], shallow=False):
             ours.seconds, ours.failure = None, "the bytes differ from the release's"
         shutil.rmtree(results[0].parent, ignore_errors=True)
@@ -132,7 +137,7 @@ def conversions(settings: Settings) -> list[Row]:
         run(settings.release),
     ]
     on_big, on_nested, on_trees, release_on_big, loading, batch, release_batch = best_in_turns(
-        commands, lambda: shutil.rmtree(out, ignore_errors=True), settings.size(REPEATS, quick=1)
+        commands, lambda _: shutil.rmtree(out, ignore_errors=True), settings.size(REPEATS, quick=1)
     )
     return [
         Row(

@@ -130,3 +130,15 @@ def test_a_containers_quota_limits_the_usable_cores(monkeypatch, tmp_path, quota
     monkeypatch.setattr(threads, "_CPU_QUOTA", tmp_path / "cpu.max")
     (tmp_path / "cpu.max").write_text(quota + "\n")
     assert threads.usable_cores() == cores
+
+
+@pytest.mark.parametrize("count", [1, 2, 5])
+@pytest.mark.parametrize("items", [0, 15, 16, 1001])
+def test_blocks_cover_each_item_once(budget, monkeypatch, count, items):
+    monkeypatch.setattr(threads, "_ITEMS_PER_BLOCK", 20)
+    budget(count)
+    visited = []
+    threads.in_blocks(lambda start, stop: visited.extend(range(start, stop)), items)
+    assert sorted(visited) == [*range(items)]
+    indices = np.random.default_rng(0).integers(0, 50, items, np.int32)
+    assert threads.gathered(np.arange(50) * 3, indices).tolist() == (indices * 3).tolist()

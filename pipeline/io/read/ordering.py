@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from burnish import kernels
-from burnish.kernels.threads import in_parallel, parts_for
+from burnish.kernels.threads import gathered, in_parallel, parts_for
 from burnish.pipeline.errors import BadInputError, ConversionError
 from burnish.pipeline.io.read.columns import Columns, Mask
 from burnish.pipeline.io.wire.fields import Ints
@@ -35,7 +35,7 @@ class Dependencies:
     @classmethod
     def of(cls, columns: Columns, is_weight: Mask) -> Dependencies:
         values, rows = columns.uses()
-        producers = columns.producers[values]
+        producers = gathered(columns.producers, values)
         is_input = np.zeros(len(columns.producers), np.bool_)
         is_input[columns.input_ids] = is_input[columns.free_ids] = True
         is_input[is_weight] = False

@@ -1,7 +1,10 @@
 """Encoded messages as lists of chunks, so that weights flow from file to file without being gathered."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import islice
 
 from burnish.pipeline.graph.tensor import Tensor
 from burnish.pipeline.io.wire import tags
@@ -46,3 +49,16 @@ def inline_tensor(tensor: Tensor, name: str) -> list[Chunk]:
 
 def stream(chunks: Iterable[Chunk]) -> Iterator[bytes | memoryview]:
     return (chunk if isinstance(chunk, (bytes, memoryview)) else chunk.data() for chunk in chunks)
+
+
+def stream_ahead(chunks: list[Chunk], threads: int) -> Iterator[bytes | memoryview]:
+    """`stream`, while this many threads put the next deferred chunks together."""
+    with ThreadPoolExecutor(threads) as pool:
+        upcoming = (pool.submit(chunk.data) for chunk in chunks if isinstance(chunk, Deferred))
+        started = deque(islice(upcoming, 2 * threads))
+        for chunk in chunks:
+            if isinstance(chunk, Deferred):
+                started.extend(islice(upcoming, 1))
+                yield started.popleft().result()
+            else:
+                yield chunk.data() if isinstance(chunk, Tensor) else chunk

@@ -11,7 +11,7 @@ import numpy as np
 
 from burnish.kernels import memory
 from burnish.kernels.jit import Loop, load_word, prefetch, unsigned, worth_compiling
-from burnish.kernels.threads import MAX_OWNERS, even_shares, in_parallel, parts_for
+from burnish.kernels.threads import MAX_OWNERS, even_shares, in_blocks, in_parallel, parts_for
 from burnish.pipeline.io.wire.fields import Ints
 from burnish.pipeline.io.wire.spans import contents
 
@@ -31,12 +31,12 @@ def number(data: memoryview, starts: Ints, ends: Ints, distinct: int = 0) -> tup
         first = _first_equal_plainly(data, starts, ends)
         firsts = np.flatnonzero(first == np.arange(len(first))).astype(np.int32)
         return firsts.searchsorted(first).astype(np.int32), firsts
-    buffer, shares = np.frombuffer(data, np.uint8), even_shares(0, len(starts), parts_for(len(starts)))
+    buffer = np.frombuffer(data, np.uint8)
     hashes, first = np.empty(len(starts), np.uint32), np.empty(len(starts), np.int32)
-    in_parallel(partial(_HASH.compiled, buffer, starts, ends, hashes), shares)
-    owners = min(len(shares), MAX_OWNERS)
+    in_blocks(partial(_HASH.compiled, buffer, starts, ends, hashes), len(starts))
+    owners = min(parts_for(len(starts)), MAX_OWNERS)
     in_parallel(partial(_match, hashes, first, distinct // owners), even_shares(0, 2**32, owners))
-    in_parallel(partial(_COMPARE.compiled, buffer, starts, ends, first), shares)
+    in_blocks(partial(_COMPARE.compiled, buffer, starts, ends, first), len(starts))
     # Equal contents have one hash, so they all collided or none did.
     collided = np.flatnonzero(first == _COLLIDED)
     first[collided] = collided[_first_equal_plainly(data, starts[collided], ends[collided])]

@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 
 from burnish import kernels
+from burnish.kernels.threads import gathered
 from burnish.pipeline.io.read.columns import Columns, Mask
 from burnish.pipeline.io.read.ordering import Dependencies, arrange_columns, weight_mask
 from burnish.pipeline.io.wire import spans, tags
@@ -63,8 +64,8 @@ class _Arranged:
         records = columns.records
         node_records = np.flatnonzero(columns.is_node).astype(np.int32)
         sequence = np.arange(len(records.tag), dtype=np.int32)
-        sequence[columns.is_node] = node_records[rows]
-        self._starts, self._ends = records.record_start[sequence], records.end[sequence]
+        sequence[columns.is_node] = gathered(node_records, rows)
+        self._starts, self._ends = gathered(records.record_start, sequence), gathered(records.end, sequence)
         self._offsets = records.message.searchsorted(
             np.arange(columns.graph_count + 1, dtype=np.int32)
         ).tolist()

@@ -15,7 +15,7 @@ from burnish.pipeline.errors import ConversionError
 from burnish.pipeline.graph.model import Model
 from burnish.pipeline.graph.tensor import Tensor
 from burnish.pipeline.io.read.stored import WORTH_A_THREAD_BYTES, StoredModel, describe_contents, digest_of
-from burnish.pipeline.io.wire.chunks import Chunk, size_of, stream
+from burnish.pipeline.io.wire.chunks import Chunk, size_of, stream, stream_ahead
 from burnish.pipeline.io.wire.fields import Ints
 from burnish.pipeline.io.write.writer import Placements, Writer
 from burnish.pipeline.limits import MAX_FILE_BYTES, MIB
@@ -27,6 +27,8 @@ _WORTH_MOVING_OUT_BYTES = 1024
 _PAGE_ALIGNED_FROM_BYTES = MIB
 _CHUNKS_PER_STRETCH = 64
 """A weight from a side file keeps that file open for as long as its bytes are held."""
+_MOST_GATHERERS = 4
+"""More would only wait for the thread that writes."""
 
 
 @dataclass(frozen=True)
@@ -77,10 +79,11 @@ def _write_chunks(path: Path, chunks: list[Chunk], digest_also: Iterable[Path] =
 
 def _written(file: IO[bytes], chunks: list[Chunk]) -> Iterator[bytes | memoryview]:
     """Yield each stretch of the file while a thread writes it, so that the next is gathered meanwhile."""
-    is_alone = thread_budget() == 1
+    threads = min(thread_budget(), _MOST_GATHERERS)
+    is_alone = threads == 1
     with ThreadPoolExecutor(1) as pool:
         writes: deque[Future[None]] = deque()
-        for stretch in _stretches(chunks):
+        for stretch in _stretches(stream(chunks) if is_alone else stream_ahead(chunks, threads)):
             if is_alone:
                 file.writelines(stretch)
             else:
@@ -92,9 +95,9 @@ def _written(file: IO[bytes], chunks: list[Chunk]) -> Iterator[bytes | memoryvie
             write.result()
 
 
-def _stretches(chunks: list[Chunk]) -> Iterator[list[bytes | memoryview]]:
+def _stretches(contents: Iterable[bytes | memoryview]) -> Iterator[list[bytes | memoryview]]:
     stretch, size = [], 0
-    for content in stream(chunks):
+    for content in contents:
         stretch.append(content)
         size += len(content)
         if size >= MIB or len(stretch) >= _CHUNKS_PER_STRETCH:
