@@ -1,5 +1,6 @@
 """This pass merges linear layers that read one value, such as the queries, keys and values of attention."""
 
+import math
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -10,6 +11,10 @@ from burnish.pipeline.graph.types import Array
 from burnish.pipeline.passes.builder import Builder
 from burnish.pipeline.passes.definition import node_pass
 from burnish.pipeline.rules.patterns import MAX_SIBLINGS, constant_operand, float_array, only_reader, split
+
+_MOST_IN_ONE_LAYER = 4
+"""More projections of a sequence serve several layers, as the keys and values of cross-attention do."""
+_MOST_CACHED_ELEMENTS = 2**19
 
 
 class _Projection(NamedTuple):
@@ -40,6 +45,15 @@ def _projection(node: Node) -> _Projection | None:
     return _Projection(node, result, weights, biases, (weight, bias)) if is_plain else None
 
 
+def _leaves_the_caches(source: Value, group: list[_Projection], sibling_count: int) -> bool:
+    """Split's copy of such a result costs more than the merge saves: 3 to 5% of Whisper's time."""
+    leading = (source.type.shape or ())[:-1]
+    rows = math.prod(size for size in leading if isinstance(size, int))
+    if rows * sum(each.weight.shape[1] for each in group) > _MOST_CACHED_ELEMENTS:
+        return True
+    return sibling_count > _MOST_IN_ONE_LAYER and len(leading) > 1
+
+
 @node_pass("Gemm", "MatMul", fusion=True)
 def merge_projections(node: Node, build: Builder) -> None:
     """Horizontal fusion: merges MatMuls or Gemms of one value with constant weights into one, and a Split."""
@@ -60,7 +74,7 @@ def merge_projections(node: Node, build: Builder) -> None:
         if each and (each.bias is None) == (own.bias is None) and len(each.weight) == len(own.weight)
     ]
     nodes_each = 1 + (own.result is not node.output)
-    if len(group) * nodes_each <= nodes_each + 1:
+    if len(group) * nodes_each <= nodes_each + 1 or _leaves_the_caches(source, group, len(siblings)):
         return
     biases = [each.bias for each in group if each.bias is not None]
     nbytes = sum(each.weight.nbytes for each in group) + sum(bias.nbytes for bias in biases)
