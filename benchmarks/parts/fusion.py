@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from statistics import median
 
 import numpy as np
 import onnx
@@ -45,6 +46,7 @@ SMALL = {
     "vit_static_dy": "vit",
 }
 CACHED_TOKENS = 1000
+TRIALS = 5
 MOST_ERROR = 1e-2
 """Of the first output, relative to its largest magnitude. It leaves room for float16."""
 OURS = ("burnish", "burnish --target onnxruntime")
@@ -156,10 +158,12 @@ def compare(source: Path, model_type: str, settings: Settings, child: Child) -> 
             raise RuntimeError(f"{name} on {source.name}: {timing.failure or outcome.failure}")
         if not outcomes[name].failure:
             results[name] = result
-    seconds = trial(results, feed, random.Random(0))
+    rng = random.Random(0)
+    trials = [trial(results, feed, rng) for _ in range(settings.size(TRIALS, quick=1))]
     for name in results.keys() & outcomes.keys():
-        outcomes[name].time = seconds[name] / seconds["before"]
-    return Comparison(count_operators(source, "Softmax"), seconds["before"], outcomes)
+        outcomes[name].time = median(seconds[name] / seconds["before"] for seconds in trials)
+    before = median(seconds["before"] for seconds in trials)
+    return Comparison(count_operators(source, "Softmax"), before, outcomes)
 
 
 def measure(settings: Settings) -> Figures:

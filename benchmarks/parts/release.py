@@ -29,7 +29,7 @@ _TOPOSORT = """
 import sys, time, numpy
 from burnish.kernels import toposort
 src, dst = numpy.load(sys.argv[1])
-for _ in range(3):
+for _ in range(2):
     started = time.perf_counter()
     toposort(src, dst, int(sys.argv[2]), "cpu")
     print(time.perf_counter() - started)
@@ -95,19 +95,22 @@ def sort_job(settings: Settings) -> list[Row]:
 
 
 def kernels(settings: Settings) -> list[Row]:
+    """The sides take turns, because the speed of a shared machine's memory drifts by a third."""
     nodes, edges, rows = settings.size(10_000_000, quick=100_000), settings.scratch / "edges.npy", []
 
-    def best(checkout: Path, threads: int) -> Timing:
+    def best(checkout: Path, threads: int) -> float:
         command = python(checkout, "-c", _TOPOSORT, edges, str(nodes), threads=threads)
         printed = subprocess.check_output(command, text=True, timeout=PATIENCE)
-        return Timing(min(map(float, printed.split())))
+        return min(map(float, printed.split()))
 
     for family in dags.FAMILIES:
         np.save(edges, dags.make(family, nodes))
-        theirs = best(settings.release, 1)
-        for threads in (1, 2) if family in ("wide", "random") else (1,):
+        sides = [(settings.release, 1), (ROOT, 1), (ROOT, 2)][: 3 if family in ("wide", "random") else 2]
+        rounds = [[best(*side) for side in sides] for _ in range(settings.size(REPEATS, quick=1))]
+        theirs, *ours = (Timing(min(seconds)) for seconds in zip(*rounds, strict=True))
+        for threads, timing in enumerate(ours, start=1):
             work = f"`toposort`, {nodes:,} nodes, {family}, {('one thread', 'two threads')[threads - 1]}"
-            rows.append(Row(work, "0.1.0", best(ROOT, threads), theirs))
+            rows.append(Row(work, "0.1.0", timing, theirs))
     return rows
 
 
