@@ -295,9 +295,10 @@ def cut_off(page):
         .filter(node => node.getBoundingClientRect().right > innerWidth).map(node => node.textContent)""")
 
 
-def test_on_a_phone_nothing_lies_beyond_the_screen(show):
+@pytest.mark.parametrize("width", [375, 1060, 1180])
+def test_on_a_phone_or_a_laptop_nothing_lies_beyond_the_screen(show, width):
     page = show(summary_of(WITH_VARIANTS, batch="20260301-120000-abcdef"))
-    page.set_viewport_size({"width": 375, "height": 700})
+    page.set_viewport_size({"width": width, "height": 700})
     page.click("text=text/bert.onnx")
     assert cut_off(page) == []
     assert page.locator(".derived").first.get_by_text("5.2%").is_visible()
