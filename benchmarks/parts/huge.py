@@ -1,4 +1,4 @@
-"""`burnish sort` on a shuffled model of ten million nodes."""
+"""The memory of `burnish sort` on a shuffled model of ten million nodes."""
 
 from dataclasses import dataclass
 
@@ -33,7 +33,6 @@ def present(figures: Figures) -> Findings:
     row = {
         "Nodes": show.count(figures.nodes),
         "File": show.mebibytes(figures.file_bytes),
-        "Whole command": show.taken(timing),
         "Peak memory, with mapped files": show.mebibytes(timing.resident_bytes),
         "Peak anonymous memory for each node": f"{timing.anonymous_bytes / figures.nodes:,.0f} bytes",
     }
