@@ -11,10 +11,6 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, TypeVar
 
-import numpy as np
-import numpy.typing as npt
-
-Item = TypeVar("Item", bound=np.generic)
 Result = TypeVar("Result")
 
 VARIABLE = "BURNISH_THREADS"
@@ -98,12 +94,3 @@ def in_blocks(work: Callable[[int, int], object], items: int) -> None:
     in_parallel(
         lambda part: [work(*block) for block in blocks[part::parts]], [(part,) for part in range(parts)]
     )
-
-
-def gathered(array: npt.NDArray[Item], indices: npt.NDArray[np.int32]) -> npt.NDArray[Item]:
-    """`array[indices]`, with the cache misses shared among threads."""
-    if parts_for(len(indices)) == 1:
-        return array[indices]
-    result = np.empty(len(indices), array.dtype)
-    in_blocks(lambda start, stop: array.take(indices[start:stop], out=result[start:stop]), len(indices))
-    return result

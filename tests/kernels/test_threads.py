@@ -12,6 +12,7 @@ from burnish.kernels import (
     cpu,
     depth_first_order,
     jit,
+    memory,
     order_from_targets,
     reachable,
     threads,
@@ -141,4 +142,4 @@ def test_blocks_cover_each_item_once(budget, monkeypatch, count, items):
     threads.in_blocks(lambda start, stop: visited.extend(range(start, stop)), items)
     assert sorted(visited) == [*range(items)]
     indices = np.random.default_rng(0).integers(0, 50, items, np.int32)
-    assert threads.gathered(np.arange(50) * 3, indices).tolist() == (indices * 3).tolist()
+    assert memory.gathered(np.arange(50) * 3, indices).tolist() == (indices * 3).tolist()

@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from burnish import kernels
-from burnish.kernels.threads import gathered, in_parallel, parts_for
+from burnish.kernels.memory import gathered
+from burnish.kernels.threads import in_parallel, parts_for
 from burnish.pipeline.errors import BadInputError, ConversionError
 from burnish.pipeline.io.read.columns import Columns, Mask
 from burnish.pipeline.io.wire.fields import Ints

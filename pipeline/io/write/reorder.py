@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from burnish import kernels
-from burnish.kernels.threads import gathered
+from burnish.kernels.memory import gathered
 from burnish.pipeline.io.read.columns import Columns, Mask
 from burnish.pipeline.io.read.ordering import Dependencies, arrange_columns, weight_mask
 from burnish.pipeline.io.wire import spans, tags
