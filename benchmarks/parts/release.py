@@ -20,7 +20,7 @@ from benchmarks.processes import Timing, time_command
 from benchmarks.settings import PATIENCE, ROOT, Settings
 
 PACKAGES = ("numba", "onnxruntime")
-REPEATS = 4
+REPEATS = 5
 
 _LOAD = (
     "import onnxruntime, sys; onnxruntime.InferenceSession(sys.argv[1], providers=['CPUExecutionProvider'])"
@@ -36,6 +36,7 @@ for _ in range(2):
 """
 
 Command = list[str | Path]
+Runs = list[Timing]
 
 
 @dataclass
@@ -57,22 +58,28 @@ def python(checkout: Path, *arguments: str | Path, threads: int = 2) -> Command:
     return ["env", "-u", "PYTHONDONTWRITEBYTECODE", *variables, sys.executable, "-P", *arguments]
 
 
-def best_in_turns(
-    commands: Sequence[Command], before_each: Callable[[int], object], repeats: int
-) -> list[Timing]:
-    runs: list[list[Timing]] = [[] for _ in commands]
+def in_turns(commands: Sequence[Command], before_each: Callable[[int], object], repeats: int) -> list[Runs]:
+    runs: list[Runs] = [[] for _ in commands]
     for _ in range(repeats):
         for turn, command in enumerate(commands):
             before_each(turn)
             runs[turn].append(time_command(command))
-    return [min(timings, key=lambda timing: timing.seconds or 0) for timings in runs]
+    return runs
+
+
+def median_row(work: str, peer: str, ours: Runs, theirs: Runs) -> Row:
+    """The round with the median ratio, or one that failed.
+
+    A shared machine's speed drifts by a third, so the best times of two sides would not be comparable.
+    """
+    rows = [Row(work, peer, *pair) for pair in zip(ours, theirs, strict=True)]
+    failed = [row for row in rows if row.ours.failure or row.theirs.failure]
+    rows.sort(key=lambda row: show.ratio(row.ours.seconds, row.theirs.seconds) or 0)
+    return failed[0] if failed else rows[len(rows) // 2]
 
 
 def sort_job(settings: Settings) -> list[Row]:
-    """A smaller model goes first, so that both have compiled their loops.
-
-    Each runs three times, because a virtual machine is slow to hand out memory that it has not used before.
-    """
+    """A smaller model goes first, so that both have compiled their loops."""
 
     def make_room(turn: int) -> None:
         results[turn].unlink(missing_ok=True)
@@ -86,16 +93,15 @@ def sort_job(settings: Settings) -> list[Row]:
             python(checkout, "-m", "burnish", "sort", source, result, "--device", "cpu")
             for checkout, result in zip(checkouts, results, strict=True)
         ]
-        ours, theirs = best_in_turns(commands, make_room, settings.size(3, quick=1))
-        if ours.seconds and theirs.seconds and not filecmp.cmp(results[0], results[1], shallow=False):
-            ours.seconds, ours.failure = None, "the bytes differ from the release's"
+        ours, theirs = in_turns(commands, make_room, settings.size(REPEATS, quick=1))
+        if ours[-1].seconds and theirs[-1].seconds and not filecmp.cmp(results[0], results[1], shallow=False):
+            ours[-1].seconds, ours[-1].failure = None, "the bytes differ from the release's"
         shutil.rmtree(results[0].parent, ignore_errors=True)
     source.unlink()
-    return [Row(f"`burnish sort`, {nodes:,} shuffled nodes", "0.1.0", ours, theirs)]
+    return [median_row(f"`burnish sort`, {nodes:,} shuffled nodes", "0.1.0", ours, theirs)]
 
 
 def kernels(settings: Settings) -> list[Row]:
-    """The sides take turns, because the speed of a shared machine's memory drifts by a third."""
     nodes, edges, rows = settings.size(10_000_000, quick=100_000), settings.scratch / "edges.npy", []
 
     def best(checkout: Path, threads: int) -> float:
@@ -107,10 +113,10 @@ def kernels(settings: Settings) -> list[Row]:
         np.save(edges, dags.make(family, nodes))
         sides = [(settings.release, 1), (ROOT, 1), (ROOT, 2)][: 3 if family in ("wide", "random") else 2]
         rounds = [[best(*side) for side in sides] for _ in range(settings.size(REPEATS, quick=1))]
-        theirs, *ours = (Timing(min(seconds)) for seconds in zip(*rounds, strict=True))
-        for threads, timing in enumerate(ours, start=1):
+        theirs, *ours = ([*map(Timing, seconds)] for seconds in zip(*rounds, strict=True))
+        for threads, runs in enumerate(ours, start=1):
             work = f"`toposort`, {nodes:,} nodes, {family}, {('one thread', 'two threads')[threads - 1]}"
-            rows.append(Row(work, "0.1.0", timing, theirs))
+            rows.append(median_row(work, "0.1.0", runs, theirs))
     return rows
 
 
@@ -133,30 +139,30 @@ def conversions(settings: Settings) -> list[Row]:
         )
 
     commands = [
-        *(optimize(ROOT, source) for source in (big, nested, trees)),
         optimize(settings.release, big),
+        *(optimize(ROOT, source) for source in (big, nested, trees)),
         python(ROOT, "-c", _LOAD, trees),
         run(ROOT),
         run(settings.release),
     ]
-    on_big, on_nested, on_trees, release_on_big, loading, batch, release_batch = best_in_turns(
+    release_on_big, on_big, on_nested, on_trees, loading, batch, release_batch = in_turns(
         commands, lambda _: shutil.rmtree(out, ignore_errors=True), settings.size(REPEATS, quick=1)
     )
     return [
-        Row(
+        median_row(
             f"`burnish optimize`, {nodes:,} nodes in small subgraphs",
             "as many in one graph",
             on_nested,
             on_big,
         ),
-        Row(
+        median_row(
             f"`burnish optimize`, a tree ensemble of {trees.stat().st_size / 1e6:.0f} MB",
             "loading it in onnxruntime",
             on_trees,
             loading,
         ),
-        Row(f"`burnish optimize`, {nodes:,} nodes of `biggraph.py`", "0.1.0", on_big, release_on_big),
-        Row(f"`burnish run`, {models} small models", "0.1.0", batch, release_batch),
+        median_row(f"`burnish optimize`, {nodes:,} nodes of `biggraph.py`", "0.1.0", on_big, release_on_big),
+        median_row(f"`burnish run`, {models} small models", "0.1.0", batch, release_batch),
     ]
 
 
